@@ -2,7 +2,6 @@
 
     python tools/report.py runs                   # writes report/report.md and its figures
     python tools/report.py runs --json            # prints the aggregates alone
-    python tools/report.py results --out docs/results --preface results/preface.md
 
 docs/report.md describes the outputs, the statistics and the sources.
 """

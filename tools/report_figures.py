@@ -152,7 +152,7 @@ def profiles(comparison: Comparison, colours: Colours) -> Figure:
     name = comparison.benchmark.normalised
     left = min(0, float(np.quantile(runs, 0.05))) - 0.02
     linear.set(xlim=(left, right), ylim=(-0.02, 1.02), xlabel=f"{name}, τ", ylabel="Fraction of runs above τ")
-    ticks = np.unique(np.linspace(1, len(scores), 7).round().astype(int))
+    ticks = range(1, len(scores) + 1, math.ceil(len(scores) / 7))
     stretched.set_xticks(ticks, [f"{thresholds[tick]:.3f}" for tick in ticks])
     stretched.set_xlabel("τ, spaced by the runs' quantiles")
     figure.suptitle(f"{_heading(comparison)}; bands are 95% intervals")

@@ -59,6 +59,8 @@ def section(comparison: Comparison, published: Sequence[Published], colours: fig
         return
     yield f"Aggregates over {escape(listed(comparison.games))}, with 95% stratified bootstrap intervals."
     yield aggregates_table(comparison, published)
+    if published:
+        yield "Published scores are means per game: they give a mean and a median, if they cover all of these games."
     seeds = [len(game) for row in comparison.rows for game in comparison.scores(row)]
     if min(seeds) < 5:
         yield FEW_SEEDS
