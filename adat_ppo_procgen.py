@@ -337,7 +337,7 @@ def observe(envs: list[Env], device: torch.device) -> Tensor:
 
 # ---- Agent and training ----
 
-CPU_CHUNK = 32  # samples whose activations a CPU holds at once; a whole minibatch's would take gigabytes
+CPU_CHUNK = 64  # samples whose activations a CPU holds at once; a whole minibatch's would take gigabytes
 
 
 class Agent(nn.Module):
@@ -521,6 +521,7 @@ def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
 
 def set_up(args: Args) -> torch.device:
     torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
     if not (args.cuda and torch.cuda.is_available()):
         return torch.device("cpu")
     torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already

@@ -547,15 +547,19 @@ class Agent(nn.Module):
         return project_distribution(next_probs, batch.returns, batch.discounts, self.online.support)
 
 
+def evaluation_action(agent: Agent, env: Env, rng: np.random.Generator) -> int:
+    """Greedy, but for one action in a thousand, which gets a stuck game going again."""
+    return int(rng.integers(len(env.action_set)) if rng.random() < 0.001 else agent.act(observe(env, agent.device)))
+
+
 def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
-    """Raw scores of whole games, with the noise off and one action in a thousand at random."""
+    """Raw scores of whole games, with the noise off."""
     env, rng, returns = Env(args.env, args.seed, "evaluate"), np.random.default_rng(args.seed), []
     agent.eval()
     for episode in range(args.eval_episodes):
         env.reset(episode)
         while not env.ale.game_over():
-            explore = rng.random() < 0.001
-            env.step(int(rng.integers(len(env.action_set)) if explore else agent.act(observe(env, agent.device))))
+            env.step(evaluation_action(agent, env, rng))
         returns.append(env.score)
     agent.train()
     return {"returns": returns}
@@ -626,6 +630,7 @@ def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
 
 def set_up(args: Args) -> torch.device:
     torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
     if not (args.cuda and torch.cuda.is_available()):
         return torch.device("cpu")
     torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already

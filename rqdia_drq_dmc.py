@@ -193,8 +193,8 @@ def alpha_loss(alpha: Tensor, log_probs: Tensor, target_entropy: float) -> Tenso
 STACK = 3
 MAP_SIZE = 32 * 35 * 35  # of the convolutions' output
 FEATURES = 50
-CPU_IMAGES = 16  # a CPU is faster on pieces that fit in its cache: this many images at a time,
-CPU_STATES = 8  # and the pairs of this many states
+CPU_IMAGES = 16  # a CPU is faster on pieces of a batch: this many images at a time,
+CPU_STATES = 32  # and the pairs of this many states
 
 
 def initialise(layer: nn.Module) -> None:
@@ -368,7 +368,9 @@ class Env:
         self.args, self.purpose, self.camera = args, purpose, 2 if domain == "quadruped" else 0
         spec = self.sim.action_spec()
         self.action_dim = spec.shape[0]
-        self.low, self.high = (-1.0, 1.0) if domain == "lqr" else (spec.minimum, spec.maximum)  # lqr has no bounds
+        self.low, self.high = spec.minimum, spec.maximum
+        if domain == "lqr":  # the only one without bounds
+            self.low, self.high = -1.0, 1.0
         with rendering():
             self.reset(0)
 
@@ -590,6 +592,7 @@ def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
 
 def set_up(args: Args) -> torch.device:
     torch.manual_seed(args.seed)
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
     if not (args.cuda and torch.cuda.is_available()):
         return torch.device("cpu")
     torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
