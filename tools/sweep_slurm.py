@@ -55,7 +55,7 @@ class Resources:
 
 
 class Task(submitit.helpers.Checkpointable):
-    """What runs on a node. Slurm itself requeues a pre-empted job; its SIGTERM makes the script save."""
+    """What runs on a node: the script, which is told to save when the job is about to end."""
 
     def __call__(self, job: Job, threads: int) -> None:
         received: list[int] = []
@@ -70,7 +70,10 @@ class Task(submitit.helpers.Checkpointable):
         requeue: Any = signal.signal(signal.SIGUSR2, stop)  # submitit's handler, which must wait for the checkpoint
         signal.signal(signal.SIGTERM, stop)
         status = script.wait()
-        if signal.SIGUSR2 in received and status in (128 + signal.SIGTERM, -signal.SIGTERM):
+        stopped = received and status in (128 + signal.SIGTERM, -signal.SIGTERM)
+        # A job that still counts as running was only warned, of its time limit or of pre-emption, and would end for
+        # good if it exited now. Any other has been cancelled or requeued already.
+        if stopped and queue().get(submitit.JobEnvironment().job_id) == "RUNNING":
             requeue(signal.SIGUSR2, None)
         if status:
             sys.exit(f"The script ended with status {status}. Its log: {job.log}")
