@@ -522,7 +522,7 @@ class Agent(nn.Module):
 
         self.optimizer.zero_grad()
         loss.backward()
-        logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, self.args.max_grad_norm, foreach=True)
+        logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, self.args.max_grad_norm)
         self.optimizer.step()
         if self.contrast is not None:
             self.contrast.update_keys(self.args.key_tau)

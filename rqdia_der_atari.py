@@ -459,7 +459,7 @@ class Agent(nn.Module):
 
         self.optimizer.zero_grad()
         loss.backward()
-        logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, self.args.max_grad_norm, foreach=True)
+        logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, self.args.max_grad_norm)
         self.optimizer.step()
         replay.set_priorities(slots, td_losses.detach())
         return {name: value.detach() for name, value in logs.items()}

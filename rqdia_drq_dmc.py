@@ -472,9 +472,9 @@ class Agent(nn.Module):
 
         n = len(features)
         actions = actions[: max(1, round(self.args.rqdia_action_fraction * n))]
-        losses = []
-        for part in torch.arange(n, device=self.device).split(CPU_STATES if features.is_cpu else n):
-            loss = len(part) / n * rqdia_loss(q_fn, features[part], aug_features[part], actions)
+        losses, size = [], CPU_STATES if features.is_cpu else n
+        for clean, augmented in zip(features.split(size), aug_features.split(size), strict=True):
+            loss = len(clean) / n * rqdia_loss(q_fn, clean, augmented, actions)
             (self.args.aux_coef * loss).backward()
             losses.append(loss.detach())
         return torch.stack(losses).sum()

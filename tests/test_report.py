@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 import report
 import report_figures
 from report_benchmarks import ATARI, DMC, PROCGEN

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+import torch
+
 import report
 import sweep
-import torch
 from report_benchmarks import ATARI, DMC, PROCGEN
 from sweep_job import Job
 from sweep_local import Worker, run_locally, share_machine

@@ -18,9 +18,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from test_sweep import AWKWARD, SMALL, SWEEP, jobs_of, same_weights, saved_step, wait_for
+
 import report
 from sweep_job import Job
-from test_sweep import AWKWARD, SMALL, SWEEP, jobs_of, same_weights, saved_step, wait_for
 
 pytestmark = pytest.mark.slurm
 

@@ -17,9 +17,10 @@ from typing import Any, Literal
 
 import torch
 import tyro
+from torch.utils.flop_counter import FlopCounterMode
+
 from benchmark_cases import CASES
 from models import require
-from torch.utils.flop_counter import FlopCounterMode
 
 Case = Literal["der", "der-rqdia", "adat", "ppo", "ppo-adat", "drq", "drq-rqdia"]
 PARTS = ["simulator", "acting", "sampling", "update"]

@@ -21,6 +21,7 @@ require = SCRIPTS[PROCGEN].require
 
 @dataclass
 class Model:
+    path: Path
     script: ModuleType
     args: Any
     agent: Any
@@ -50,7 +51,7 @@ def load_model(path: Path, cuda: bool = True, **overrides: Any) -> Model:
     else:
         agent = script.Agent(args, len(script.Env(args.env, args.seed, "evaluate").action_set), device)
     agent.load_state_dict(saved["weights"])
-    return Model(script, args, agent.eval())
+    return Model(path, script, args, agent.eval())
 
 
 def watch(model: Model) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tyro
+
 from report_comparison import Comparison, comparisons
 from report_figures import png
 from report_page import compose

@@ -86,7 +86,7 @@ DMC = Benchmark(
     unit="control steps",
     normalised="Return / 1,000",
     ends=("Min", "Max"),
-    paper_scale={"total_timesteps": (100_000, 500_000), "batch_size": (128,)},
+    paper_scale={"total_timesteps": (100_000, 500_000), "batch_size": (128, 512)},
     report_steps=(100_000, 500_000),
     common_range=(0, 1000),
 )

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import combinations
 
 import numpy as np
+
 import report_stats as stats
 from report_benchmarks import PROCGEN, Benchmark, Published
 from report_runs import Row, listed

@@ -8,12 +8,13 @@ from typing import Any
 
 import matplotlib
 import numpy as np
-import report_stats as stats
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
+
+import report_stats as stats
 from report_benchmarks import Published
 from report_comparison import Comparison
 from report_runs import Row

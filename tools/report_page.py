@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import report_figures as figures
 from matplotlib.figure import Figure
+
+import report_figures as figures
 from report_benchmarks import Published
 from report_comparison import Comparison, comparisons
 from report_runs import Row, assignments, by_benchmark, listed

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Annotated
 
 import tyro
+
 from sweep_job import Job, SweepError
 from sweep_local import run_locally, share_machine
 from sweep_plan import plan

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import tyro
+
 from sweep_job import Job, SweepError
 from sweep_presets import PRESETS, SCRIPTS, Method, Preset
 

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from sweep_job import Job
 from tqdm import tqdm
+
+from sweep_job import Job
 
 BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 

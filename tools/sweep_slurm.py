@@ -16,6 +16,7 @@ from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
+
 from sweep_job import Job, SweepError
 from sweep_progress import Progress
 
