@@ -256,7 +256,7 @@ class Encoder(nn.Module):
         self.linear = nn.Linear(32 * 9 * 9, LATENT)
 
     def forward(self, obs: Tensor) -> Tensor:
-        x = obs.to(torch.float32, memory_format=torch.channels_last).div_(255)  # the layout that convolves fastest
+        x = obs.to(torch.float32, copy=True, memory_format=torch.channels_last).div_(255)  # the fastest layout
         return self.linear(self.convs(x).relu().flatten(1))
 
 
@@ -660,8 +660,8 @@ class Run:
         self.fallback = None
 
     def on_signal(self, number: int, _frame: object) -> None:
-        first, self.signal = not self.signal, number
-        if first and self.fallback:
+        self.signal = number
+        if self.fallback and sys.exc_info()[0] is not Stopped:  # a second signal must not upset the first one's save
             raise Stopped
 
     def state(self) -> dict[str, Any]:
@@ -683,11 +683,13 @@ class Run:
         found = {name: self.read(name) for name in names if (self.folder / name).exists()}
         if result := found.get("result.json"):
             self.step, self.score, self.finished = result["steps"], result["score"], True
+            (self.folder / "checkpoint.pt").unlink(missing_ok=True)
         elif state := found.get("checkpoint.pt"):
             self.step, self.evaluations = state["step"], state["evaluations"]
             self.started -= state["wall_seconds"]
             for name, part in self.parts.items():  # replay copies from the mapped file; others would keep it open
                 part.load_state_dict(state["parts"][name] if name == "replay" else copy.deepcopy(state["parts"][name]))
+            torch.manual_seed(self.args.seed + self.step)  # for a GPU that the run has only now moved to
             torch.set_rng_state(state["rng"]["cpu"])
             if self.device.type == "cuda" and "cuda" in state["rng"]:
                 torch.cuda.set_rng_state(state["rng"]["cuda"])
@@ -760,8 +762,9 @@ def open_run(args: Args, device: torch.device, parts: dict[str, Any]) -> Iterato
                 cleanup.callback(signal.signal, number, signal.signal(number, run.on_signal))
             try:
                 yield run
-            except Stopped:
-                run.save(run.fallback or run.state())
+            except (Stopped, BrokenPipeError):  # Ctrl-C on `script | tee log` breaks the progress bar's pipe first
+                state, run.fallback = run.fallback or run.state(), None
+                run.save(state)
                 print(f"\nStopped and saved at step {run.step}. The same command continues the run.", file=sys.stderr)
                 sys.exit(128 + run.signal)
     except filelock.Timeout:

@@ -68,7 +68,7 @@ class Args:
     """on a GPU, replay acting and updates as CUDA graphs"""
     total_timesteps: int = 100_000
     """the budget in agent steps (4 frames each)"""
-    eval_frequency: int = 25_000
+    eval_frequency: int = 50_000
     """agent steps between evaluations; there is always one at the end"""
     eval_episodes: int = 10
     """whole games in an evaluation"""
@@ -173,9 +173,9 @@ ATOMS = 51
 
 
 class Encoder(nn.Module):
-    """Two 5x5 convolutions of stride 5: pixels in 0..255 [N, 4, H, W] -> [N, 576].
+    """Conv2d(4, 32, 5, stride=5), ReLU, Conv2d(32, 64, 5, stride=5), ReLU: pixels in 0..255 [N, 4, H, W] -> [N, 576].
 
-    Their windows do not overlap, so each is a linear layer over patches, which a CPU trains faster.
+    The windows do not overlap, so each convolution is a linear layer over patches, which a CPU trains faster.
     They reach only the top left 75x75 pixels, of an 84- or a 92-pixel image alike, as in both papers.
     """
 
@@ -186,7 +186,7 @@ class Encoder(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         pixels = torch.stack(obs[:, :, :75, :75].unbind(1), dim=3)  # [N, 75, 75, C]
-        # Along either axis, 75 = 3 windows of conv2 x 5 windows of conv1 x 5 pixels.
+        # Along either axis, 75 = 3 windows of conv2 x 5 windows of conv1 x 5 pixels. Pair the axes up at each level.
         patches = pixels.view(-1, 3, 5, 5, 3, 5, 5 * STACK).permute(0, 1, 4, 2, 5, 3, 6).reshape(-1, 5 * 5 * STACK)
         x = F.linear(patches.float(), self.conv1.weight / 255, self.conv1.bias).relu_()  # [N * 9 * 25, 32]
         return self.conv2(x.view(-1, 5 * 5 * 32)).relu_().view(-1, FEATURES)
@@ -287,6 +287,7 @@ class Replay:
         self.waiting: list[tuple[list[int], int, float]] = []  # stack, action and reward of steps short of n rewards
 
     def add(self, step: Step) -> None:
+        """A step waits until n rewards have followed it, or its life or game ends. Only then does it get a slot."""
         self.stack = self.stack or [self.add_frame(step.obs[-1])] * STACK
         self.waiting.append((self.stack, step.action, max(-1.0, min(step.reward, 1.0))))
         if not (step.last and step.terminal):  # nothing reads the frame after a game over
@@ -295,8 +296,8 @@ class Replay:
             slot, gamma = self.steps_added % self.capacity, self.args.gamma
             self.returns[slot] = sum(gamma**k * reward for k, (_, _, reward) in enumerate(self.waiting))
             self.discounts[slot] = 0 if step.terminal else gamma ** len(self.waiting)
-            stack, self.actions[slot], _ = self.waiting.pop(0)
-            self.stacks[slot] = torch.tensor([stack, self.stack])
+            stack, action, _ = self.waiting.pop(0)
+            self.stacks[slot], self.actions[slot] = torch.tensor([stack, self.stack]), action
             self.priorities[slot] = self.max_priority
             self.steps_added += 1
         self.count.fill_(self.steps_added)
@@ -493,6 +494,8 @@ def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
 def train(args: Args) -> float:
     """Train, or continue the run with these settings, and return its score."""
     args = replace(args, env=find_env(args.env))
+    if args.total_timesteps < args.learning_starts:
+        print("warning: the budget ends before --learning-starts, so nothing will be learnt", file=sys.stderr)
     device = set_up(args)
     env, replay = Env(args.env, args.seed, "train"), Replay(args, device)
     agent = Agent(args, len(env.action_set), device)
@@ -694,8 +697,8 @@ class Run:
         self.fallback = None
 
     def on_signal(self, number: int, _frame: object) -> None:
-        first, self.signal = not self.signal, number
-        if first and self.fallback:
+        self.signal = number
+        if self.fallback and sys.exc_info()[0] is not Stopped:  # a second signal must not upset the first one's save
             raise Stopped
 
     def state(self) -> dict[str, Any]:
@@ -717,11 +720,13 @@ class Run:
         found = {name: self.read(name) for name in names if (self.folder / name).exists()}
         if result := found.get("result.json"):
             self.step, self.score, self.finished = result["steps"], result["score"], True
+            (self.folder / "checkpoint.pt").unlink(missing_ok=True)
         elif state := found.get("checkpoint.pt"):
             self.step, self.evaluations = state["step"], state["evaluations"]
             self.started -= state["wall_seconds"]
             for name, part in self.parts.items():  # replay copies from the mapped file; others would keep it open
                 part.load_state_dict(state["parts"][name] if name == "replay" else copy.deepcopy(state["parts"][name]))
+            torch.manual_seed(self.args.seed + self.step)  # for a GPU that the run has only now moved to
             torch.set_rng_state(state["rng"]["cpu"])
             if self.device.type == "cuda" and "cuda" in state["rng"]:
                 torch.cuda.set_rng_state(state["rng"]["cuda"])
@@ -794,8 +799,9 @@ def open_run(args: Args, device: torch.device, parts: dict[str, Any]) -> Iterato
                 cleanup.callback(signal.signal, number, signal.signal(number, run.on_signal))
             try:
                 yield run
-            except Stopped:
-                run.save(run.fallback or run.state())
+            except (Stopped, BrokenPipeError):  # Ctrl-C on `script | tee log` breaks the progress bar's pipe first
+                state, run.fallback = run.fallback or run.state(), None
+                run.save(state)
                 print(f"\nStopped and saved at step {run.step}. The same command continues the run.", file=sys.stderr)
                 sys.exit(128 + run.signal)
     except filelock.Timeout:

@@ -70,7 +70,7 @@ class Args:
     """on a GPU, replay acting and updates as CUDA graphs"""
     total_timesteps: int = 500_000
     """the budget in control steps (agent steps x action repeat)"""
-    eval_frequency: int = 50_000
+    eval_frequency: int = 100_000
     """control steps between evaluations; there is always one at 100k, at 500k and at the end"""
     eval_episodes: int = 10
     """episodes in an evaluation"""
@@ -224,7 +224,7 @@ class Convolutions(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         maps = []
         for part in obs.split(CPU_IMAGES if obs.is_cpu else len(obs)):
-            x = part.to(torch.float32, memory_format=torch.channels_last).div_(255)  # the layout that convolves fastest
+            x = part.to(torch.float32, copy=True, memory_format=torch.channels_last).div_(255)  # the fastest layout
             maps.append(self.layers(x).permute(0, 2, 3, 1).flatten(1))
         return torch.cat(maps)
 
@@ -363,7 +363,7 @@ class Env:
     def __init__(self, args: Args, purpose: str) -> None:
         suite = import_suite()
         domain, task = next(pair for pair in suite.ALL_TASKS if "_".join(pair) == args.env)
-        self.sim = suite.load(domain, task, task_kwargs={"random": args.seed})
+        self.sim = suite.load(domain, task, task_kwargs={"random": 0})  # `reset` does the seeding
         weakref.finalize(self, self.sim.physics.free)
         self.args, self.purpose, self.camera = args, purpose, 2 if domain == "quadruped" else 0
         spec = self.sim.action_spec()
@@ -449,7 +449,8 @@ class Agent(nn.Module):
             next_q = self.target(self.target.encoder(next_views), next_actions).view(2, 2, n)
             targets = soft_target(batch.rewards, batch.discounts, next_q, log_probs.view(2, n), self.log_alpha.exp())
 
-        # The heads' losses leave their gradients on `features`; one pass then takes the sum through the encoder.
+        # The loss is critic_loss + aux_coef * rqdia_loss. Each leaves its gradient on `features`,
+        # and one pass then takes the sum through the encoder.
         encoded = self.critic.encoder(views)
         features = encoded.detach().requires_grad_()  # [2N, D]
         self.critic_optimizer.zero_grad()
@@ -519,9 +520,9 @@ def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
 def train(args: Args) -> float:
     """Train, or continue the run with these settings, and return its score."""
     args = replace(args, env=find_env(args.env))
-    require(
-        args.total_timesteps % args.repeat == 0, f"--total-timesteps must be a multiple of the repeat, {args.repeat}"
-    )
+    require(args.total_timesteps % args.repeat == 0, f"--total-timesteps must divide by the repeat, {args.repeat}")
+    if args.total_timesteps <= args.learning_starts * args.repeat:
+        print("warning: the budget ends before --learning-starts, so nothing will be learnt", file=sys.stderr)
     device = set_up(args)
     env = Env(args, "train")
     replay, agent = Replay(args, env.action_dim, device), Agent(args, env.action_dim, device)
@@ -731,8 +732,8 @@ class Run:
         self.fallback = None
 
     def on_signal(self, number: int, _frame: object) -> None:
-        first, self.signal = not self.signal, number
-        if first and self.fallback:
+        self.signal = number
+        if self.fallback and sys.exc_info()[0] is not Stopped:  # a second signal must not upset the first one's save
             raise Stopped
 
     def state(self) -> dict[str, Any]:
@@ -754,11 +755,13 @@ class Run:
         found = {name: self.read(name) for name in names if (self.folder / name).exists()}
         if result := found.get("result.json"):
             self.step, self.score, self.finished = result["steps"], result["score"], True
+            (self.folder / "checkpoint.pt").unlink(missing_ok=True)
         elif state := found.get("checkpoint.pt"):
             self.step, self.evaluations = state["step"], state["evaluations"]
             self.started -= state["wall_seconds"]
             for name, part in self.parts.items():  # replay copies from the mapped file; others would keep it open
                 part.load_state_dict(state["parts"][name] if name == "replay" else copy.deepcopy(state["parts"][name]))
+            torch.manual_seed(self.args.seed + self.step)  # for a GPU that the run has only now moved to
             torch.set_rng_state(state["rng"]["cpu"])
             if self.device.type == "cuda" and "cuda" in state["rng"]:
                 torch.cuda.set_rng_state(state["rng"]["cuda"])
@@ -831,8 +834,9 @@ def open_run(args: Args, device: torch.device, parts: dict[str, Any]) -> Iterato
                 cleanup.callback(signal.signal, number, signal.signal(number, run.on_signal))
             try:
                 yield run
-            except Stopped:
-                run.save(run.fallback or run.state())
+            except (Stopped, BrokenPipeError):  # Ctrl-C on `script | tee log` breaks the progress bar's pipe first
+                state, run.fallback = run.fallback or run.state(), None
+                run.save(state)
                 print(f"\nStopped and saved at step {run.step}. The same command continues the run.", file=sys.stderr)
                 sys.exit(128 + run.signal)
     except filelock.Timeout:

@@ -3,9 +3,10 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
-from helpers import CPU, adat, add_random_steps, der, drq, images, learner, name_of, ppo, tiny
+from helpers import CPU, TINY, adat, add_random_steps, der, drq, images, learner, name_of, ppo, tiny, weights_in
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -118,8 +119,13 @@ def test_replays_agree_with_eager_calls_as_everything_changes(script, settings, 
             with torch.no_grad():
                 for parameter in agent.parameters():
                     parameter *= 1.02
+                    parameter += 0.002 * parameter.requires_grad  # so that keys have something to follow
+            before = copy.deepcopy(agent.state_dict())
             for function, make in calls:
                 histories[-1].append(copy.deepcopy(function(*[x.to(GPU) for x in make()])))
+            # A step is smaller than the tolerance below, so look at it on its own.
+            moved = {name for name, value in agent.state_dict().items() if not torch.equal(value, before[name])}
+            assert moved == {name for name in before if not name.startswith("target")}
         histories[-1].append([agent.state_dict(), getattr(storage, "priorities", 0)])
     torch.testing.assert_close(*histories, rtol=2e-3, atol=2e-4)
 
@@ -161,3 +167,47 @@ def test_a_checkpoint_moves_between_gpu_and_cpu(script, tmp_path):
         saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
         assert all(x.is_cpu for x in tree_leaves(saved) if torch.is_tensor(x))
     assert all(state["step"] == 15 for each in optimizers(agent).values() for state in each.state.values())
+
+
+@pytest.mark.gpu
+@each_script
+def test_a_whole_run_with_graphs_and_an_evaluation_between_replays(script, monkeypatch, tmp_path):
+    """`train` itself, with its TF32 and its wiring, on a stand-in for the simulator."""
+
+    class Noise:
+        action_set, action_dim, episode, score, actions = range(3), 2, 0, 0.0, ()
+
+        def __init__(self, *_):
+            self.rng, self.steps = np.random.default_rng(0), 0
+            self.reset(0)
+
+        def reset(self, _):
+            shape = {ppo: (6, 64, 64), drq: (9, 84, 84)}.get(script, (4, 84, 84))
+            self.obs = self.rng.integers(256, size=shape, dtype=np.uint8)
+
+        def step(self, action):
+            obs, self.steps = self.obs, self.steps + 1
+            self.reset(0)
+            last = self.steps % 10 == 0
+            return (
+                (1.0, (1.0, 10) if last else None)
+                if script is ppo
+                else script.Step(obs, action, 1.0, self.obs, last, last)
+            )
+
+        def state_dict(self):
+            return {}
+
+    def evaluate(agent, args):
+        agent.eval().act(script.observe([Noise()] if script is ppo else Noise(), agent.device))
+        agent.train()
+        return {"returns": [0.0]}
+
+    for name, value in {"Env": Noise, "find_env": str, "evaluate": evaluate}.items():
+        monkeypatch.setattr(script, name, value)
+    starts, steps = learner(script)[0].state_dict(), []
+    for cudagraphs in (False, True):
+        folder, period = tmp_path / str(cudagraphs), TINY[script]["total_timesteps"] // 3
+        script.train(tiny(script, cuda=True, cudagraphs=cudagraphs, eval_frequency=period, run_dir=folder))
+        steps.append(torch.cat([(value - starts[name]).flatten() for name, value in weights_in(folder).items()]))
+    assert steps[0].any() and (steps[0] - steps[1]).norm() < 0.2 * steps[0].norm()

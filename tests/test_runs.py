@@ -123,6 +123,21 @@ def test_checkpoints_are_written_by_the_clock(run, monkeypatch):
     assert torch.load(run.folder / "checkpoint.pt", weights_only=True)["step"] == 4
 
 
+def test_a_broken_pipe_still_saves(run, monkeypatch):
+    """Ctrl-C ends `tee` too, and the progress bar meets that before the loop meets the signal."""
+
+    def update(bar, steps):
+        if bar.n == 9:
+            signal.raise_signal(signal.SIGINT)
+            raise BrokenPipeError
+        bar.n += steps
+
+    monkeypatch.setattr(der.tqdm, "update", update)
+    with pytest.raises(SystemExit, match="130"):
+        run()
+    assert torch.load(run.folder / "checkpoint.pt", weights_only=True)["step"] == 10
+
+
 def test_other_settings_are_refused_by_name(stopped):
     before = files(stopped.folder)
     with pytest.raises(SystemExit, match=r"--seed 1 \(now 2\), --gamma 0.99 \(now 0.5\)"):
@@ -225,7 +240,7 @@ def test_names_as_people_type_them(script, meant, spellings):
         (drq, "--env cheetah", "cheetah_run"),
         (drq, "--action-repeat 0", "--action-repeat"),
         (drq, "--rqdia-action-fraction 0", "--rqdia-action-fraction"),
-        (drq, "--env cartpole_swingup --total-timesteps 1004", "multiple of the repeat, 8"),
+        (drq, "--env cartpole_swingup --total-timesteps 1004", "divide by the repeat, 8"),
     ],
     ids=name_of,
 )

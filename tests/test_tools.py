@@ -53,9 +53,13 @@ def test_what_is_not_a_model_is_named(trained, tmp_path):
     torch.save(saved | {"format": 2}, tmp_path / "newer.pt")
     torch.save({key: value for key, value in saved.items() if key != "weights"}, tmp_path / "checkpoint.pt")
     torch.save(saved | {"weights": tmp_path}, tmp_path / "object.pt")
+    torch.save(saved | {"weights": {}}, tmp_path / "network.pt")
+    torch.save(saved | {"args": saved["args"] | {"mine": 1}}, tmp_path / "flag.pt")
     (tmp_path / "text.pt").write_text("hello")
     messages = {
         "newer": "format 2",
+        "network": "do not fit",
+        "flag": "lacks: mine",
         "checkpoint": "a checkpoint",
         "object": "not a model",
         "text": "damaged",

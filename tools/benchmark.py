@@ -48,10 +48,11 @@ def seconds(fn: Callable[[], object], device: torch.device, at_least: float = 0.
     """The mean time of a call, over as many calls as fill `at_least` seconds."""
     calls, start = 0, time.perf_counter()
     while not calls or time.perf_counter() - start < at_least:
-        fn()
+        for _ in range(1 + calls // 4):  # waiting for a GPU after every short call would time the wait
+            fn()
+            calls += 1
         if device.type == "cuda":
             torch.cuda.synchronize()
-        calls += 1
     return (time.perf_counter() - start) / calls
 
 
@@ -98,7 +99,8 @@ def measure(case: str, args: Args, cudagraphs: bool) -> dict[str, Any]:
 def main(args: Args) -> None:
     require(min(args.threads, args.rounds) >= 1, "--threads and --rounds must be at least 1")
     gpu = args.cuda and torch.cuda.is_available()
-    print(f"{torch.cuda.get_device_name() if gpu else 'cpu'}, {args.threads} thread(s), torch {torch.__version__}")
+    device = f"{torch.cuda.get_device_name()} with TF32" if gpu else "cpu"
+    print(f"{device}, {args.threads} thread(s), torch {torch.__version__}")
     print("Times are per agent step. A unit is an Atari step without the simulator, a PPO minibatch or a DrQ update.\n")
     rows = [(case, graphs) for case in args.cases for graphs in ([False, True] if gpu else [False])]
     for number, (case, graphs) in enumerate(rows):

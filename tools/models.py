@@ -4,7 +4,7 @@ import importlib
 import sys
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,6 +41,8 @@ def load_model(path: Path, cuda: bool = True, **overrides: Any) -> Model:
         sys.exit(f"error: {path} is damaged, or not a model of these scripts ({type(error).__name__})")
     require(version == script.FORMAT, f"{path} has format {version}, and this code reads {script.FORMAT}. Update it")
     require("weights" in saved, f"{path} is a checkpoint. Finish its run, which then writes model.pt")
+    unknown = saved["args"].keys() - {field.name for field in fields(script.Args)}
+    require(not unknown, f"{path} has settings that {script.SCRIPT}.py lacks: {', '.join(sorted(unknown))}")
 
     args = replace(script.Args(**saved["args"], cuda=cuda), **{k: v for k, v in overrides.items() if v is not None})
     device = script.set_up(args)
@@ -50,7 +52,10 @@ def load_model(path: Path, cuda: bool = True, **overrides: Any) -> Model:
         agent = script.Agent(args, script.Env(args, "evaluate").action_dim, device)
     else:
         agent = script.Agent(args, len(script.Env(args.env, args.seed, "evaluate").action_set), device)
-    agent.load_state_dict(saved["weights"])
+    try:
+        agent.load_state_dict(saved["weights"])
+    except RuntimeError as error:
+        sys.exit(f"error: the weights in {path} do not fit the network in {script.SCRIPT}.py. {error}")
     return Model(path, script, args, agent.eval())
 
 

@@ -87,6 +87,8 @@ def main(args: Args) -> None:
     require(len(games) == 1, f"the models must be of one game, not of {' and '.join(games)}")
 
     player = load_model(args.models[0], args.cuda, seed=args.seed)
+    torch.set_float32_matmul_precision("highest")  # a map is of differences that TF32's rounding could swamp
+    torch.backends.cudnn.allow_tf32 = False
     steps = []
     for obs, picture in itertools.islice(watch(player), args.start, args.start + (frames - 1) * every + 1, every):
         width = 2 * round(HEIGHT / 2 * picture.shape[1] / picture.shape[0])  # a video's must be even

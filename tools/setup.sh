@@ -21,7 +21,7 @@ if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
     missing+=("$("$python" -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])')")
 fi
 if [ "$(uname)" = Linux ]; then
-  libraries=$(PATH=$PATH:/sbin ldconfig -p)
+  libraries=$(PATH=$PATH:/sbin ldconfig -p || true)
   for pair in libEGL.so.1:libegl1 libGL.so.1:libgl1 libgthread-2.0.so.0:libglib2.0-0; do
     [[ $libraries == *"${pair%:*}"* ]] || missing+=("${pair#*:}")
   done
@@ -40,7 +40,7 @@ fi
 
 wanted=$(cat requirements.txt pyproject.toml | cksum)
 if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
-  echo "Installing requirements.txt, pytest, hypothesis, ruff and mypy into $PWD/.venv (up to 7 GB, most of it torch)"
+  echo "Installing requirements.txt, pytest, hypothesis, gymnasium, ruff and mypy into $PWD/.venv (up to 7 GB, most of it torch)"
   .venv/bin/python -m pip --version >/dev/null 2>&1 || "$python" -m venv .venv
   .venv/bin/python -m pip install --editable '.[dev]'
   echo "$wanted" >.venv/installed
