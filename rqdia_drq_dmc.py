@@ -346,6 +346,8 @@ def import_suite() -> Any:
     require(importlib.util.find_spec("dm_control"), "No module named 'dm_control'. Run: pip install dm-control")
     if sys.platform == "linux" and not os.environ.get("MUJOCO_GL"):
         os.environ["MUJOCO_GL"] = "egl"  # needs no display
+    if importlib.util.find_spec("triton"):  # torch's optimisers import it, which crashes once Mesa's LLVM is loaded
+        importlib.import_module("triton")
     with rendering():
         from dm_control import suite
     return suite

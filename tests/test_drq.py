@@ -217,3 +217,11 @@ def test_without_a_display_it_renders_or_names_the_remedy(backend):
         assert done.returncode == 1 and "apt install libegl1" in done.stderr
     else:
         assert float(done.stdout) > 10
+
+
+def test_triton_is_loaded_before_opengl(tmp_path):
+    """CUDA builds of torch come with triton. In the other order, it and Mesa crash the process."""
+    (tmp_path / "triton.py").write_text("import sys; print('mujoco' in sys.modules)")
+    code = f"import rqdia_drq_dmc as s, sys; sys.path.insert(0, {str(tmp_path)!r}); s.import_suite()"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "False\n")
