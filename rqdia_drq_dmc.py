@@ -343,7 +343,10 @@ def rendering() -> Iterator[None]:
 
 
 def import_suite() -> Any:
-    require(importlib.util.find_spec("dm_control"), "No module named 'dm_control'. Run: pip install dm-control")
+    # dm-control asks for labmaze, which the suite never imports and which has no wheel from Python 3.13 on.
+    without_labmaze = "mujoco dm-env lxml scipy pyparsing && pip install --no-deps dm-control"
+    packages = "dm-control" if sys.version_info < (3, 13) else without_labmaze
+    require(importlib.util.find_spec("dm_control"), f"No module named 'dm_control'. Run: pip install {packages}")
     if sys.platform == "linux" and not os.environ.get("MUJOCO_GL"):
         os.environ["MUJOCO_GL"] = "egl"  # needs no display
     if importlib.util.find_spec("triton"):  # torch's optimisers import it, which crashes once Mesa's LLVM is loaded
