@@ -19,7 +19,6 @@ Shapes: N samples or environments, T steps, C channels, H x W pixels, D latent u
 import copy
 import difflib
 import hashlib
-import importlib.metadata
 import io
 import json
 import math
@@ -35,6 +34,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -699,7 +699,7 @@ class Run:
 
     def finish(self) -> None:
         self.score, self.finished = float(np.mean(self.evaluations[-1]["returns"])), True
-        installed = {name: d.version for name in PACKAGES for d in importlib.metadata.distributions(name=name)}
+        installed = {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
         result = {"method": self.args.method, "env": self.args.env, "seed": self.args.seed, "steps": self.step}
         result |= {"score": self.score, "evaluations": self.evaluations}
         result |= {"versions": {"python": platform.python_version()} | installed, "device": str(self.device)}

@@ -17,7 +17,6 @@ Shapes: N samples, C channels (stacked frames), H x W pixels, D features, A acti
 import copy
 import difflib
 import hashlib
-import importlib.metadata
 import json
 import math
 import os
@@ -32,6 +31,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -736,7 +736,7 @@ class Run:
 
     def finish(self) -> None:
         self.score, self.finished = float(np.mean(self.evaluations[-1]["returns"])), True
-        installed = {name: d.version for name in PACKAGES for d in importlib.metadata.distributions(name=name)}
+        installed = {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
         result = {"method": self.args.method, "env": self.args.env, "seed": self.args.seed, "steps": self.step}
         result |= {"score": self.score, "evaluations": self.evaluations}
         result |= {"versions": {"python": platform.python_version()} | installed, "device": str(self.device)}

@@ -17,7 +17,6 @@ Shapes: N states, M actions, P pairs of them, C channels, H x W pixels, D featur
 import copy
 import difflib
 import hashlib
-import importlib.metadata
 import importlib.util
 import json
 import math
@@ -34,6 +33,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -349,6 +349,7 @@ def import_suite() -> Any:
     require(importlib.util.find_spec("dm_control"), f"No module named 'dm_control'. Run: pip install {packages}")
     if sys.platform == "linux" and not os.environ.get("MUJOCO_GL"):
         os.environ["MUJOCO_GL"] = "egl"  # needs no display
+    os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # OSMesa's own thread ends in a traceback
     if importlib.util.find_spec("triton"):  # torch's optimisers import it, which crashes once Mesa's LLVM is loaded
         importlib.import_module("triton")
     with rendering():
@@ -776,7 +777,7 @@ class Run:
 
     def finish(self) -> None:
         self.score, self.finished = float(np.mean(self.evaluations[-1]["returns"])), True
-        installed = {name: d.version for name in PACKAGES for d in importlib.metadata.distributions(name=name)}
+        installed = {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
         result = {"method": self.args.method, "env": self.args.env, "seed": self.args.seed, "steps": self.step}
         result |= {"score": self.score, "evaluations": self.evaluations}
         result |= {"versions": {"python": platform.python_version()} | installed, "device": str(self.device)}
