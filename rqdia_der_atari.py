@@ -644,7 +644,7 @@ class Run:
             return
         total, period = self.args.total_timesteps // stride * stride, self.args.eval_frequency
         first, since = self.step, time.monotonic()
-        self.bar = tqdm(total=total, initial=first, unit="step", unit_scale=True, miniters=0, smoothing=0)
+        self.bar = tqdm(total=total, initial=first, unit="step", unit_scale=True, miniters=0, smoothing=0.05)
         with self.bar:
             while (evaluated := self.evaluations[-1]["step"] if self.evaluations else 0) < total:
                 if self.signal:
