@@ -225,3 +225,26 @@ def test_triton_is_loaded_before_opengl(tmp_path):
     code = f"import rqdia_drq_dmc as s, sys; sys.path.insert(0, {str(tmp_path)!r}); s.import_suite()"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "False\n")
+
+
+def test_it_learns_to_act_on_what_it_sees(monkeypatch, tmp_path):
+    class Bandit:
+        """Episodes of one step. The reward is the action if the frame's top is lit, and minus the action if not."""
+
+        action_dim, episode, actions = 1, 0, [0]
+
+        def __init__(self, *_):
+            self.rng = np.random.default_rng(0)
+            self.reset(0)
+
+        def reset(self, _):
+            self.sign, self.obs = int(self.rng.choice([-1, 1])), np.zeros((9, 84, 84), np.uint8)
+            self.obs[:, :: self.sign][:, :42] = 255
+
+        def step(self, action):
+            self.score = self.sign * action.item()
+            return drq.Step(self.obs, action, self.score, self.obs, True, True)
+
+    monkeypatch.setattr(drq, "Env", Bandit)
+    settings = dict(total_timesteps=120, action_repeat=1, learning_starts=50, batch_size=8, eval_episodes=20)
+    assert drq.train(tiny(drq, run_dir=tmp_path, **settings)) > 0.6  # a blind policy gets about 0
