@@ -245,6 +245,9 @@ def test_it_learns_to_act_on_what_it_sees(monkeypatch, tmp_path):
             self.score = self.sign * action.item()
             return drq.Step(self.obs, action, self.score, self.obs, True, True)
 
+        def state_dict(self):
+            return {}
+
     monkeypatch.setattr(drq, "Env", Bandit)
     settings = dict(total_timesteps=120, action_repeat=1, learning_starts=50, batch_size=8, eval_episodes=20)
     assert drq.train(tiny(drq, run_dir=tmp_path, **settings)) > 0.6  # a blind policy gets about 0
