@@ -10,6 +10,12 @@ from models import load_model, require, watch
 from video import write_video
 
 
+def print_scores(results: dict[str, list[float]]) -> None:
+    for key, returns in results.items():
+        label = "Score" if key == "returns" else "On the training levels"
+        print(f"{label} {np.mean(returns):g} (SD {np.std(returns):.3g} over {len(returns)} episodes)")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a model.pt, or the run folder that holds it")
@@ -31,9 +37,7 @@ def main(argv: list[str] | None = None) -> None:
         except OSError as error:
             sys.exit(f"error: cannot write {path}: {error}")
         print(f"Video of {frames} agent steps: {path}", flush=True)
-    for key, returns in model.script.evaluate(model.agent, model.args).items():
-        label = "Score" if key == "returns" else "On the training levels"
-        print(f"{label} {np.mean(returns):g} (SD {np.std(returns):.3g} over {len(returns)} episodes)")
+    print_scores(model.script.evaluate(model.agent, model.args))
 
 
 if __name__ == "__main__":
