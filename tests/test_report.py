@@ -261,11 +261,22 @@ def test_many_rows_give_a_matrix_of_improvement() -> None:
     assert (axes.images[0].get_array().filled(0) == np.tri(7, k=-1)).all()
 
 
+def test_a_single_run_is_not_aggregated() -> None:
+    add("freeway", 1, 14.8)
+    page = run_page()
+    assert "| freeway | 0.500 |" in page and "IQM" not in page
+    assert {path.name for path in Path("report").iterdir()} == {"report.md", "atari_curves.png"}
+    add("amidar", 1, 5.8)
+    assert "| DER | 100,000 | 0.250 |" in run_page()
+
+
 def test_a_second_report_replaces_its_own_files_alone() -> None:
     add("freeway", 1, 1.0)
+    add("freeway", 2, 2.0)
     run_page()
     shutil.copy("report/atari_aggregates.png", "report/kept.png")
-    shutil.rmtree("runs/00")
+    shutil.rmtree("runs")
+    Path("runs").mkdir()
     add("tetris", 1, 1.0)
     assert "freeway" not in run_page()
     assert {path.name for path in Path("report").iterdir()} == {"report.md", "atari_curves.png", "kept.png"}

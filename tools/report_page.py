@@ -58,16 +58,16 @@ def section(comparison: Comparison, published: Sequence[Published], colours: fig
         yield normalised_table(comparison, published)
     if not comparison.games:
         return
+    seeds = [len(game) for row in comparison.rows for game in comparison.scores(row)]
+    if sum(seeds) == len(comparison.rows):
+        return  # with one run a row, every statistic would repeat the table above
     yield f"Aggregates over {escape(listed(comparison.games))}, with 95% stratified bootstrap intervals."
     yield aggregates_table(comparison, published)
     if published:
         yield "Published scores are means per game: they give a mean and a median, if they cover all of these games."
-    seeds = [len(game) for row in comparison.rows for game in comparison.scores(row)]
     if min(seeds) < 5:
         yield FEW_SEEDS
     yield f"{slug}_aggregates.png", figures.aggregates(comparison, published, colours)
-    if sum(seeds) == len(comparison.rows):
-        return  # one run a row has no distribution
     yield f"{slug}_profiles.png", figures.profiles(comparison, colours)
     if len(comparison.rows) > 1:
         yield table(
