@@ -175,13 +175,14 @@ def test_a_damaged_run_is_named_and_left_out(capsys, damage, cause) -> None:
 def test_rows_and_published_scores_are_aggregated_over_the_same_games() -> None:
     for method in ("DER", "ADAT+"):
         add("freeway", 1, 14.8, method=method)
+        add("freeway", 2, 14.8, method=method)
         add("tetris", 1, 77.0, method=method)
     add("boxing", 1, 12.1)
     page = run_page()
     assert "no normalising constants: tetris" in page
     assert "not every row has them: boxing (see ADAT+)" in page
     assert "| tetris | 77.0 (1) | 77.0 (1) |" in page
-    assert "| DER | 100,000 | 0.500 | 0.500 | 0.500 | 0.500 |" in page
+    assert "| DER | 100,000 |" + " 0.500 (0.500, 0.500) |" * 4 in page
     assert f"| DER, 20-step [2] | 100,000 | {27.9 / 29.6:.3f} | {27.9 / 29.6:.3f} | – | – |" in page
     assert "| DER, 20-step [2] | ADAT (Kim et al. 2022), Table 3" in page
     assert "SPR" not in page
