@@ -74,7 +74,7 @@ def report(args: Args) -> None:
             warn(f"{table.title}: {note}" for own in groups for table in comparisons(own) for note in table.notes())
         files = render(rows, notes, preface, args.all_published)
         write(out, files)
-        print(f"Wrote {out / PAGE} and {len(files) - 1} figures", file=sys.stderr if args.json else sys.stdout)
+        print(f"Wrote {out / PAGE} and its figures", file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print(text)
 
