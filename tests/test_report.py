@@ -271,6 +271,22 @@ def test_a_single_run_is_not_aggregated() -> None:
     assert "| DER | 100,000 | 0.250 |" in run_page()
 
 
+def test_one_seed_gives_no_chance_of_winning_and_promises_no_interval() -> None:
+    def add_seed(seed):
+        for env in ("amidar", "freeway"):
+            add(env, seed, 27.0, method="DER")
+            add(env, seed, 26.8, method="ADAT")
+
+    claims = ("Probability that", "atari_improvement.png", "atari_ranks.png", "bootstrap intervals")
+    add_seed(1)
+    page = run_page()
+    assert "Aggregates over amidar, freeway." in page
+    assert [claim for claim in claims if claim in page] == []
+    add_seed(2)
+    page = run_page()
+    assert [claim for claim in claims if claim not in page] == []
+
+
 def test_a_second_report_replaces_its_own_files_alone() -> None:
     add("freeway", 1, 1.0)
     add("freeway", 2, 2.0)

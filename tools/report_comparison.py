@@ -65,6 +65,10 @@ class Comparison:
                 pairs.append((y, x, stats.Estimate(1 - chance.value, *ends)))
         return sorted(pairs, key=lambda pair: self.rows.index(pair[0]))
 
+    @property
+    def has_intervals(self) -> bool:
+        return any(values["mean"].low is not None for values in self.aggregates.values())
+
     def published(self, every_method: bool) -> list[Published]:
         methods = {row.config.method for row in self.rows}
         return [

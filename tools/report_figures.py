@@ -99,7 +99,7 @@ def aggregates(comparison: Comparison, published: Sequence[Published], colours: 
         if right - left < 0.1:  # a trifling difference should not fill the panel
             axes.set_xlim((left + right - 0.1) / 2, (left + right + 0.1) / 2)
     figure.suptitle(_heading(comparison))
-    figure.supxlabel(f"{comparison.benchmark.normalised}; bars are 95% intervals")
+    figure.supxlabel(comparison.benchmark.normalised + "; bars are 95% intervals" * comparison.has_intervals)
     return figure
 
 
@@ -156,7 +156,7 @@ def profiles(comparison: Comparison, colours: Colours) -> Figure:
     ticks = range(1, len(scores) + 1, math.ceil(len(scores) / 7))
     stretched.set_xticks(ticks, [f"{thresholds[tick]:.3f}" for tick in ticks])
     stretched.set_xlabel("τ, spaced by the runs' quantiles")
-    figure.suptitle(f"{_heading(comparison)}; bands are 95% intervals")
+    figure.suptitle(_heading(comparison) + "; bands are 95% intervals" * comparison.has_intervals)
     _legend(figure, [Line2D([], [], color=colours[row.label], label=_wrap(row.title)) for row in comparison.rows])
     return figure
 

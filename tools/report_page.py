@@ -61,7 +61,8 @@ def section(comparison: Comparison, published: Sequence[Published], colours: fig
     seeds = [len(game) for row in comparison.rows for game in comparison.scores(row)]
     if sum(seeds) == len(comparison.rows):
         return  # with one run a row, every statistic would repeat the table above
-    yield f"Aggregates over {escape(listed(comparison.games))}, with 95% stratified bootstrap intervals."
+    suffix = ", with 95% stratified bootstrap intervals" * comparison.has_intervals
+    yield f"Aggregates over {escape(listed(comparison.games))}{suffix}."
     yield aggregates_table(comparison, published)
     if published:
         yield "Published scores are means per game: they give a mean and a median, if they cover all of these games."
@@ -69,7 +70,7 @@ def section(comparison: Comparison, published: Sequence[Published], colours: fig
         yield FEW_SEEDS
     yield f"{slug}_aggregates.png", figures.aggregates(comparison, published, colours)
     yield f"{slug}_profiles.png", figures.profiles(comparison, colours)
-    if len(comparison.rows) > 1:
+    if len(comparison.rows) > 1 and max(seeds) > 1:  # with one seed, a lucky run would look certain to win
         yield table(
             ["X", "Y", "Probability that a run of X beats a run of Y"],
             [[x.title, y.title, interval(chance)] for x, y, chance in comparison.improvements],
