@@ -282,6 +282,8 @@ def test_one_seed_gives_no_chance_of_winning_and_promises_no_interval() -> None:
     page = run_page()
     assert "Aggregates over amidar, freeway." in page
     assert [claim for claim in claims if claim in page] == []
+    add("freeway", 3, 27.0, method="DER")
+    assert "Probability that" not in run_page()  # one second seed is not enough
     add_seed(2)
     page = run_page()
     assert [claim for claim in claims if claim not in page] == []

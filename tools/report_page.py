@@ -70,7 +70,7 @@ def section(comparison: Comparison, published: Sequence[Published], colours: fig
         yield FEW_SEEDS
     yield f"{slug}_aggregates.png", figures.aggregates(comparison, published, colours)
     yield f"{slug}_profiles.png", figures.profiles(comparison, colours)
-    if len(comparison.rows) > 1 and max(seeds) > 1:  # with one seed, a lucky run would look certain to win
+    if len(comparison.rows) > 1 and min(seeds) > 1:  # with one seed, a lucky run would look certain to win
         yield table(
             ["X", "Y", "Probability that a run of X beats a run of Y"],
             [[x.title, y.title, interval(chance)] for x, y, chance in comparison.improvements],
