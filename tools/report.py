@@ -14,10 +14,10 @@ from pathlib import Path
 
 import tyro
 
-from report_comparison import Comparison, comparisons
-from report_figures import png
-from report_page import compose
-from report_runs import Row, by_benchmark, listed, read_rows
+from reports.comparisons import Comparison, comparisons
+from reports.figures import png
+from reports.page import compose
+from reports.runs import Row, by_benchmark, listed, read_rows
 
 PAGE = "report.md"
 

@@ -14,10 +14,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-import report_stats as stats
-from report_benchmarks import Published
-from report_comparison import Comparison
-from report_runs import Row
+from reports import stats
+from reports.benchmarks import Published
+from reports.comparisons import Comparison
+from reports.runs import Row
 
 # Labels hold users' text, in which $ is not mathematics.
 STYLE: Any = {

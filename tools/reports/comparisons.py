@@ -6,9 +6,9 @@ from itertools import combinations
 
 import numpy as np
 
-import report_stats as stats
-from report_benchmarks import PROCGEN, Benchmark, Published
-from report_runs import Row, listed
+from reports import stats
+from reports.benchmarks import PROCGEN, Benchmark, Published
+from reports.runs import Row, listed
 
 
 class Comparison:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-import report_figures as figures
-from report_benchmarks import Published
-from report_comparison import Comparison, comparisons
-from report_runs import Row, assignments, by_benchmark, listed
-from report_stats import METRICS, Estimate
+from reports import figures
+from reports.benchmarks import Published
+from reports.comparisons import Comparison, comparisons
+from reports.runs import Row, assignments, by_benchmark, listed
+from reports.stats import METRICS, Estimate
 
 Block = str | tuple[str, Figure]  # Markdown, or a figure and its file's name
 NOTHING = "–"

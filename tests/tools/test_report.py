@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import report
-import report_figures
-from report_benchmarks import ATARI, DMC, PROCGEN
-from report_comparison import Comparison
-from report_page import escape
-from report_runs import read_rows
+from reports import figures
+from reports.benchmarks import ATARI, DMC, PROCGEN
+from reports.comparisons import Comparison
+from reports.page import escape
+from reports.runs import read_rows
 
 PPO = {"script": "adat_ppo_procgen", "method": "PPO", "steps": 40_000_000}
 DRQ = {"script": "rqdia_drq_dmc", "method": "DrQ", "steps": 500_000}
@@ -249,7 +249,7 @@ def test_learning_curves_show_the_mean_and_sd_of_both_level_sets() -> None:
     add("bigfish", 1, 4.0, earlier={10: 1.0}, **PPO)
     add("bigfish", 2, 8.0, earlier={10: 1.0}, **PPO)
     rows = read_rows([Path("runs")], [])
-    (axes,) = report_figures.learning_curves(rows, report_figures.colours_of(rows)).axes
+    (axes,) = figures.learning_curves(rows, figures.colours_of(rows)).axes
     assert {line.get_linestyle(): list(line.get_ydata()) for line in axes.lines} == {"-": [1, 6], "--": [2, 12]}
     assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(6 + 8**0.5)
 
@@ -258,7 +258,7 @@ def test_many_rows_give_a_matrix_of_improvement() -> None:
     for n in range(7):
         add("freeway", 1, float(n), aux_coef=n)
     rows = read_rows([Path("runs")], [])
-    (axes,) = report_figures.improvement(Comparison(rows), report_figures.colours_of(rows)).axes
+    (axes,) = figures.improvement(Comparison(rows), figures.colours_of(rows)).axes
     assert (axes.images[0].get_array().filled(0) == np.tri(7, k=-1)).all()
 
 

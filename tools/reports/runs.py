@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from report_benchmarks import BENCHMARK_OF, BENCHMARKS, PROCGEN, Benchmark
+from reports.benchmarks import BENCHMARK_OF, BENCHMARKS, PROCGEN, Benchmark
 
 NOT_SETTINGS = {"env", "seed", "cuda", "cudagraphs", "run_dir"}
 
