@@ -6,18 +6,24 @@
 docs/report.md describes the outputs, the statistics and the sources.
 """
 
+import io
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import matplotlib
 import tyro
 
-from reports.comparisons import Comparison, comparisons
-from reports.figures import png
-from reports.page import compose
-from reports.runs import Row, by_benchmark, listed, read_rows
+from reports import stats
+from reports.comparisons import Evaluation
+from reports.figures import STYLE
+from reports.page import Block, compose
+from reports.rows import Row, budgets, group, listed
+from reports.runs import find_runs
 
 PAGE = "report.md"
 
@@ -32,8 +38,10 @@ class Args:
     """a Markdown file that opens the page, in place of its title"""
     all_published: bool = False
     """also show the published scores of methods that have no runs here"""
+    allow_edits: bool = False
+    """pool runs that differ in their code alone"""
     json: bool = False
-    """print {row: {"mean": [value, low, high], "median": ..., "iqm": ..., "optimality_gap": ...}}"""
+    """print {row: {"mean": [value, low, high], "median": ..., "iqm": ..., "optimality_gap": ..., "games": [...]}}"""
     step: int | None = None
     """with --json: aggregate the evaluations at this step, and not each run's last"""
     train_levels: bool = False
@@ -55,57 +63,64 @@ def report(args: Args) -> None:
     out = args.out or (None if args.json else Path("report"))
     if out is None and (args.preface or args.all_published):
         raise ReportError("--preface and --all-published change the page, which --json writes only with --out")
-    if out is not None:
-        check_free(out, [PAGE])
+    if out is not None and out.exists() and not out.is_dir():
+        raise ReportError(f"--out {out} is not a folder")
     try:
         preface = args.preface.read_text(encoding="utf-8-sig").strip() if args.preface else "# Results"
     except UnicodeDecodeError as error:
         raise ReportError(f"{args.preface} is not UTF-8 text") from error
 
     notes: list[str] = []
-    rows = read_rows(args.folders, notes)
+    groups = group(list(find_runs(args.folders, notes)), args.allow_edits, notes)
     warn(notes)
-    if not rows:
+    if not groups:
         raise ReportError(f"no finished run (a sound result.json) below {listed(args.folders)}")
-    groups = list(by_benchmark(rows).values())
     text = aggregates_json(groups, args.step, args.train_levels) if args.json else ""
     if out is not None:
-        if not args.json:
-            warn(f"{table.title}: {note}" for own in groups for table in comparisons(own) for note in table.notes())
-        files = render(rows, notes, preface, args.all_published)
-        write(out, files)
+        warned = len(notes)
+        write(out, render(preface, compose(groups, notes, args.all_published)))
+        warn([] if args.json else notes[warned:])
         print(f"Wrote {out / PAGE} and its figures", file=sys.stderr if args.json else sys.stdout)
     if args.json:
-        print(text)
+        print(text, flush=True)
 
 
 def aggregates_json(groups: Sequence[Sequence[Row]], step: int | None, train: bool) -> str:
-    aggregates = {}
+    aggregates: dict[str, dict[str, object]] = {}
     for rows in groups:
-        comparison = Comparison(rows, step, train)
-        if absent := [row.label for row in rows if row not in comparison.rows]:
-            where = " on training levels" * train + ("" if step is None else f" at step {step:,}")
-            warn([f"Left out, with no evaluation{where}: {listed(absent)}"])
-        if comparison.rows:
-            warn(f"{comparison.title}: {note}" for note in comparison.notes())
-            aggregates.update(comparison.aggregates)
+        if step is None and len(budgets(rows)) > 1:
+            warn(["Budgets differ: " + "; ".join(f"{row.label} ran {row.steps:,} steps" for row in rows)])
+        for at in budgets(rows) if step is None else [step]:
+            due = [row for row in rows if step is not None or row.steps == at]
+            evaluation = Evaluation(due, at, train)
+            if absent := [row.label for row in due if row not in evaluation.rows]:
+                warn([f"Left out, with no evaluation{' on training levels' * train} at step {at:,}: {listed(absent)}"])
+            warn(f"{evaluation.title}: {note}" for note in evaluation.notes())
+            for row in evaluation.rows:
+                if games := evaluation.games(row):
+                    name = row.label + f" on {row.benchmark.title}" * (row.label in aggregates)
+                    aggregates[name] = {**stats.aggregates(evaluation.scores(row, games)), "games": games}
     if not aggregates:
         raise ReportError("nothing to aggregate, for the reasons above; without --json, the page has the raw scores")
     return json.dumps(aggregates, indent=2)
 
 
-def render(rows: Sequence[Row], notes: Sequence[str], preface: str, all_published: bool) -> dict[str, bytes]:
-    """The report's files by name."""
+@matplotlib.rc_context(STYLE)
+def render(preface: str, blocks: Iterable[Block]) -> dict[str, bytes]:
+    """The report's files by name, the page last."""
     files, page = {}, [f"<!-- {signature(PAGE)} -->", preface]
-    for block in compose(rows, notes, all_published):
-        if isinstance(block, str):
-            page.append(block)
-        else:
-            name, figure = block
-            files[name] = png(figure, signature(name))
-            page.append(f"![{Path(name).stem.replace('_', ' ')}]({name})")
-    files[PAGE] = ("\n\n".join(page) + "\n").encode(errors="backslashreplace")
-    return files
+    drawn: Counter[tuple[str, str]] = Counter()
+    for block in blocks:
+        if not isinstance(block, str):
+            subject, kind, figure = block
+            drawn[subject, kind] += 1
+            name = subject + f"_{drawn[subject, kind]}" * (drawn[subject, kind] > 1) + f"_{kind}.png"
+            png = io.BytesIO()
+            figure.savefig(png, format="png", dpi=120, bbox_inches="tight", metadata={"Software": signature(name)})
+            files[name] = png.getvalue()
+            block = f"![{Path(name).stem.replace('_', ' ')}]({name})"
+        page.append(block)
+    return files | {PAGE: ("\n\n".join(page) + "\n").encode(errors="backslashreplace")}
 
 
 def signature(name: str) -> str:
@@ -120,20 +135,21 @@ def is_ours(path: Path) -> bool:
         return signature(path.name).encode(errors="replace") in file.read(512)
 
 
-def check_free(out: Path, names: Iterable[str]) -> None:
-    if out.exists() and not out.is_dir():
-        raise ReportError(f"--out {out} is not a folder")
-    for path in (out / name for name in names):
-        if path.exists() and not is_ours(path):
-            raise ReportError(f"{path} exists and was not written by this tool; move it, or choose another --out")
-
-
 def write(out: Path, files: dict[str, bytes]) -> None:
     """Replace an earlier report, with the figures of it that no longer apply, and touch nothing else."""
-    check_free(out, files)
-    out.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        (out / name).write_bytes(content)
+    for path in (out / name for name in files):
+        empty = path.is_file() and path.stat().st_size == 0  # as a full disk or a crash may leave it
+        if path.exists() and not empty and not is_ours(path):
+            raise ReportError(f"{path} exists and was not written by this tool; move it, or choose another --out")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".report-", dir=out) as draft:  # a full disk leaves the last report whole
+            for name, content in files.items():
+                Path(draft, name).write_bytes(content)
+            for name in files:
+                Path(draft, name).replace(out / name)
+    except OSError as error:
+        raise ReportError(f"cannot write to {out}: {error.strerror}") from error
     for path in out.glob("*.png"):
         if path.name not in files and is_ours(path):
             path.unlink()

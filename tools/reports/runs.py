@@ -1,82 +1,38 @@
-"""Find and read result.json files, and group them into rows: the runs that differ in game and seed alone."""
+"""Find result.json files, of any released format, and read them as runs."""
 
 import json
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from reports.benchmarks import BENCHMARK_OF, BENCHMARKS, PROCGEN, Benchmark
+from reports.benchmarks import BENCHMARK_OF, OWN_ENVS, PROCGEN, PROCGEN_NOT_EASY, Benchmark
 
 NOT_SETTINGS = {"env", "seed", "cuda", "cudagraphs", "run_dir"}
 
 
 @dataclass(frozen=True)
-class Config:
-    """What the runs of one row share."""
-
-    method: str
-    script: str
-    steps: int
-    settings: dict[str, Any]
-
-
-@dataclass(frozen=True)
 class Run:
     path: Path
-    config: Config
+    benchmark: Benchmark
+    method: str
+    script: str  # one of the four, also for an edited copy
+    file: str  # the file that ran
+    code: str  # the digest of each version of the code that trained it
+    steps: int
+    settings: dict[str, Any]
+    defaults: dict[str, Any]
     env: str
     seed: int
     curve: dict[int, float]  # mean return by step; for Procgen, on test levels
     train_curve: dict[int, float]  # Procgen's training levels
 
 
-@dataclass
-class Row:
-    label: str
-    config: Config
-    runs: dict[str, dict[int, Run]] = field(default_factory=dict)  # by game, then by seed
-
-    @property
-    def benchmark(self) -> Benchmark:
-        return BENCHMARK_OF[self.config.script]
-
-    @property
-    def scaled(self) -> dict[str, Any]:
-        """The settings in which the size of these runs differs from the paper's."""
-        settings = {"total_timesteps": self.config.steps, **self.config.settings}
-        paper = self.benchmark.paper_scale
-        return {name: value for name, value in settings.items() if name in paper and value not in paper[name]}
-
-    @property
-    def title(self) -> str:
-        return f"{self.label}, scaled" if self.scaled else self.label
-
-
-def read_rows(folders: Sequence[Path], notes: list[str]) -> list[Row]:
-    """The rows of all runs below `folders`. Each missing, doubled, unfinished or damaged run is added to `notes`."""
-    runs = []
-    for path in find_results(folders, notes):
-        try:
-            runs.append(read_run(path))
-        except (OSError, ValueError, OverflowError) as error:
-            notes.append(f"Damaged, left out: {path}: {error}")
-    rows = group(runs, notes)
-    for own in by_benchmark(rows).values():
-        notes.extend(missing_runs(own))
-    return rows
-
-
-def by_benchmark(rows: Sequence[Row]) -> dict[Benchmark, list[Row]]:
-    return {bench: own for bench in BENCHMARKS if (own := [row for row in rows if row.benchmark is bench])}
-
-
-def find_results(folders: Sequence[Path], notes: list[str]) -> Iterator[Path]:
-    """Every result.json once, however many folders or links lead to it."""
+def find_runs(folders: Sequence[Path], notes: list[str]) -> Iterator[Run]:
+    """Every run once, however many folders or links lead to it. What cannot be read is added to `notes`."""
     seen: set[str] = set()
 
     def first_visit(path: Path) -> bool:
@@ -89,16 +45,19 @@ def find_results(folders: Sequence[Path], notes: list[str]) -> Iterator[Path]:
         notes.append(f"Unreadable, left out: {error.filename}: {error.strerror}")
 
     for top in folders:
-        for name, subfolders, files in os.walk(top, onerror=unreadable, followlinks=True):
-            folder = Path(name)
+        for folder, subfolders, files in os.walk(top, onerror=unreadable, followlinks=True):
+            path = Path(folder, "result.json")
             subfolders.sort()
-            if not first_visit(folder):
+            if not first_visit(path.parent):
                 subfolders.clear()
-            elif "result.json" in files:
-                if first_visit(folder / "result.json"):
-                    yield folder / "result.json"
-            elif "settings.json" in files or "checkpoint.pt" in files:
-                notes.append(f"Unfinished, left out: {folder}")
+            elif path.name not in files:
+                if "settings.json" in files or "checkpoint.pt" in files:
+                    notes.append(f"Unfinished, left out: {folder}")
+            elif first_visit(path):
+                try:
+                    yield read_run(path)
+                except (OSError, ValueError, OverflowError) as error:
+                    notes.append(f"Damaged, left out: {path}: {error}")
 
 
 def read_run(path: Path) -> Run:
@@ -107,18 +66,32 @@ def read_run(path: Path) -> Run:
         result = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"not JSON ({error})") from error
-    if _field(result, "format", int) != 1:
-        raise ValueError(f"format is {result['format']}, and this tool reads format 1")
+    if _field(result, "format", int) not in (1, 2):
+        raise ValueError(f"format is {result['format']}, and this tool reads formats 1 and 2")
     script = _field(result, "script", str)
     if script not in BENCHMARK_OF:
         raise ValueError(f"script is {script!r}, not one of {', '.join(BENCHMARK_OF)}")
-    steps = _field(result, "steps", int)
-    evaluations = _field(result, "evaluations", list)
-    curve = {**_curve(evaluations, "returns"), steps: _finite(result.get("score"), "score")}
-    train_curve = _curve(evaluations, "train_returns") if BENCHMARK_OF[script] is PROCGEN else {}
-    settings = {name: value for name, value in _field(result, "args", dict).items() if name not in NOT_SETTINGS}
-    config = Config(_field(result, "method", str), script, steps, settings)
-    return Run(path, config, _field(result, "env", str), _field(result, "seed", int), curve, train_curve)
+    if result["format"] == 1:
+        result |= {"file": f"{script}.py", "trained_by": ["format-1"], "defaults": {}, "own_env": False}
+    benchmark = OWN_ENVS if _field(result, "own_env", bool) else BENCHMARK_OF[script]
+    if benchmark is PROCGEN and _field(result, "args", dict).get("distribution_mode", "easy") != "easy":
+        benchmark = PROCGEN_NOT_EASY
+    steps, evaluations = _field(result, "steps", int), _field(result, "evaluations", list)
+    return Run(
+        path=path,
+        benchmark=benchmark,
+        method=_field(result, "method", str),
+        script=script,
+        file=_field(result, "file", str),
+        code=" then ".join(map(str, _field(result, "trained_by", list))),
+        steps=steps,
+        settings={name: value for name, value in _field(result, "args", dict).items() if name not in NOT_SETTINGS},
+        defaults={name: value for name, value in _field(result, "defaults", dict).items() if name not in NOT_SETTINGS},
+        env=_field(result, "env", str),
+        seed=_field(result, "seed", int),
+        curve=_curve(evaluations, "returns") | {steps: _finite(result.get("score"), "score")},
+        train_curve=_curve(evaluations, "train_returns") if benchmark.has_levels else {},
+    )
 
 
 def _field(record: Any, name: str, kind: type) -> Any:
@@ -143,54 +116,3 @@ def _curve(evaluations: list[Any], name: str) -> dict[int, float]:
             raise ValueError(f"{name} at step {step} is empty")
         curve[step] = fmean(_finite(value, f"one of the {name} at step {step}") for value in returns)
     return curve
-
-
-def group(runs: Sequence[Run], notes: list[str]) -> list[Row]:
-    """Sort runs into rows. Of two runs with the same settings, game and seed, the first counts."""
-    configs: list[Config] = []
-    for run in runs:
-        if run.config not in configs:
-            configs.append(run.config)
-    rows = [Row(label(config, configs), config) for config in configs]
-    for run in runs:
-        row = rows[configs.index(run.config)]
-        first = row.runs.setdefault(run.env, {}).setdefault(run.seed, run)
-        if first is not run:
-            used, unused = (f"{twin.path} (score {twin.curve[row.config.steps]:g})" for twin in (first, run))
-            notes.append(f"Doubled: {row.label}, {run.env}, seed {run.seed}: {used} counts, {unused} is left out")
-    return sorted(rows, key=lambda row: (row.benchmark.key, row.config.method, row.config.steps, row.label))
-
-
-def label(config: Config, configs: Sequence[Config]) -> str:
-    """The method, and what tells this configuration from the method's others."""
-    peers = [other for other in configs if other.method == config.method]
-    # Scripts have different flags, so settings are compared within a script.
-    siblings = [other for other in peers if other.script == config.script]
-    telling: dict[str, Any] = {"script": config.script} if len(siblings) < len(peers) else {}
-    for name, value in sorted(config.settings.items()):
-        if any(name not in other.settings or other.settings[name] != value for other in siblings):
-            telling[name] = value
-    if any(other.settings == config.settings and other.steps != config.steps for other in siblings):
-        telling["steps"] = config.steps
-    return f"{config.method} ({assignments(telling)})" if telling else config.method
-
-
-def missing_runs(rows: Sequence[Row]) -> Iterator[str]:
-    """Name the gaps in one benchmark's grid of rows, games and seeds."""
-    envs = sorted({env for row in rows for env in row.runs})
-    seeds = {seed for row in rows for runs in row.runs.values() for seed in runs}
-    for row in rows:
-        gaps = defaultdict(list)
-        for env in envs:
-            if absent := seeds - set(row.runs.get(env, {})):
-                gaps[f"seed{'s' * (len(absent) > 1)} {listed(sorted(absent))}"].append(env)
-        for which, where in gaps.items():
-            yield f"Missing: {row.label} has no run with {which} on {listed(where)}"
-
-
-def assignments(settings: dict[str, Any]) -> str:
-    return listed(f"{name}={value}" for name, value in settings.items())
-
-
-def listed(items: Iterable[object]) -> str:
-    return ", ".join(map(str, items))
