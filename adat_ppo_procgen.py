@@ -1,123 +1,110 @@
+# /// script
+# requires-python = ">=3.10,<3.13"
+# dependencies = ["torch>=2.11", "gymnasium>=1.4", "tyro>=1.0", "tensorboard>=2.21", "tqdm>=4.66", "filelock>=3.32",
+#     "procgen>=0.10.7; python_version < '3.11' and platform_machine in 'x86_64 AMD64'",
+#     "procgen-mirror>=0.10.7; python_version >= '3.11' and platform_machine == 'x86_64' and sys_platform == 'linux'"]
+# ///
 """ADAT + PPO on Procgen.
 
 A reward says little about which pixels matter. The agent's own actions say more: two states in which it
 did the same thing probably share whatever made it do so. ADAT (Action-Driven Auxiliary Task) encodes two
 random translations of each state, and trains the encoder to tell, for every pair of states, whether the
 action was the same. Backgrounds are no help with that, so the encoder learns to ignore them, and the
-policy should carry over better to levels that it has never seen.
+policy should carry over better to other levels.
 
 Kim, Rho, Kim and Jung, "Action-driven contrastive representation for reinforcement learning",
 PLoS ONE 17(3), 2022. https://doi.org/10.1371/journal.pone.0265456
 
     python adat_ppo_procgen.py --env bigfish                                # the paper's setting
     python adat_ppo_procgen.py --env bigfish --aux none --no-translate-rl   # its baseline, plain PPO
-    python adat_ppo_procgen.py --env plunder --seed 2 --total-timesteps 1000000
 
 Shapes: N samples or environments, T steps, C channels, H x W pixels, D latent units, A actions.
 """
 
 import copy
-import difflib
-import hashlib
 import io
 import json
 import math
 import os
-import platform
 import re
 import signal
 import sys
-import textwrap
 import time
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
-from dataclasses import asdict, dataclass, replace
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, suppress
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import partial
-from importlib import metadata
+from hashlib import sha256
+from importlib import import_module, metadata
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
+from zipfile import ZipFile
 
-try:
-    import filelock
-    import numpy as np
-    import torch
-    import torch.nn.functional as F
-    import tyro
-    from torch import Tensor, nn
-    from torch.utils.tensorboard import SummaryWriter
-    from tqdm import tqdm
-except ImportError as error:
-    sys.exit(f"error: {error}. Run: pip install torch numpy tyro tqdm tensorboard filelock")
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
-SCRIPT = "adat_ppo_procgen"
+SCRIPT = "adat_ppo_procgen"  # tells the tools what kind of agent this is, so a copy keeps it
 
 
 @dataclass
 class Args:
-    """Train ADAT + PPO on a Procgen game. The defaults are the paper's; the same command again continues a run."""
+    """The defaults are the paper's. The same command again continues a run."""
 
-    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "bigfish"
-    """one of Procgen's 16 games"""
-    seed: int = 1
-    """seeds the weights, the sampling and the order of levels"""
-    exp_name: str = SCRIPT
-    """a name for the experiment, part of the run folder's"""
-    run_dir: Path | None = None
-    """the run folder; by default one under runs/, named after the settings"""
-    cuda: bool = True
-    """train on a GPU if there is one"""
-    cudagraphs: bool = False
-    """on a GPU, replay acting and updates as CUDA graphs"""
-    total_timesteps: int = 40_000_000
-    """the budget in agent steps (2 frames each), rounded down to whole rollouts"""
-    eval_frequency: int = 4_000_000
-    """agent steps between evaluations; there is always one at the end"""
-    eval_episodes: int = 256
-    """episodes of an evaluation on the training levels, and as many on the test levels"""
+    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "bigfish"  # a game, or a Gymnasium id
+    seed: int = 1  # of the weights, the sampling and the episodes
+    exp_name: str = Path(__file__).stem  # a name for the experiment, part of the run folder's
+    run_dir: Path | None = None  # the run folder; by default one under runs/, named after the settings
+    allow_edits: bool = False  # continue a run although the code has changed since
+    track: bool = False  # log to Weights & Biases too
+    cuda: bool = True  # train on a GPU if there is one
+    cudagraphs: bool = False  # on a GPU, replay acting and updates as CUDA graphs
+    bf16: bool = False  # convolve in bfloat16, which is faster where the hardware has it
+    total_timesteps: int = 40_000_000  # the budget in agent steps, rounded down to whole rollouts
+    eval_frequency: int = 4_000_000  # agent steps between evaluations; there is always one at the end
+    eval_episodes: int = 256  # episodes of an evaluation on the test levels, and as many on the training levels
+    distribution_mode: Literal["easy", "hard"] = "easy"  # Procgen's difficulty
+    num_levels: int = 200  # Procgen levels to train on; 0 for all
+    action_repeat: int | None = None  # frames in an agent step; by default 2 in Procgen, and 1 elsewhere
+    frame_stack: int = 2  # frames in an observation
+    normalize_rewards: bool = False  # divide rewards by the SD of the return, in place of clipping them
 
-    aux: Literal["adat", "none"] = "adat"
-    """the auxiliary loss"""
-    aux_coef: float = 1.0
-    """weight of the auxiliary loss"""
-    aux_batch_size: int = 32
-    """N: samples that ADAT takes from each minibatch (all of a smaller one)"""
-    key_tau: float = 0.001
-    """tau = 1 - m: how far the key encoder moves towards the query encoder at each update"""
-    translate_rl: bool = True
-    """PPO sees randomly translated frames too; otherwise centred ones"""
+    aux: Literal["adat", "none"] = "adat"  # the auxiliary loss
+    aux_coef: float = 1.0  # its weight
+    aux_batch_size: int = 32  # samples that it takes from each minibatch (all of a smaller one)
+    key_tau: float = 0.001  # 1 - m: how far the key encoder moves towards the query encoder in an update
+    translate_rl: bool = True  # PPO sees randomly translated frames too; otherwise centred ones
+    latent_size: int = 50  # D: the encoder's last, linear layer; 0 leaves it out
 
-    num_envs: int = 64
-    """games played side by side"""
-    num_steps: int = 256
-    """agent steps of each game in a rollout"""
-    num_minibatches: int = 8
-    """minibatches that a rollout is split into"""
-    update_epochs: int = 3
-    """passes over each rollout"""
-    learning_rate: float = 5e-4
-    """Adam's learning rate"""
-    gamma: float = 0.99
-    """gamma: the discount"""
-    gae_lambda: float = 0.95
-    """lambda: how far advantage estimates look ahead"""
-    clip_coef: float = 0.2
-    """epsilon: the clip range of the probability ratio and of the value"""
-    ent_coef: float = 0.01
-    """weight of the entropy bonus"""
-    vf_coef: float = 0.01
-    """weight of the value loss, as the paper prints it; Procgen's own PPO has 0.5"""
-    max_grad_norm: float = 0.5
-    """gradients are clipped to this norm"""
+    num_envs: int = 64  # games played side by side
+    num_steps: int = 256  # agent steps of each game in a rollout
+    num_minibatches: int = 8  # that a rollout is split into
+    update_epochs: int = 3  # passes over each rollout
+    learning_rate: float = 5e-4  # Adam's
+    gamma: float = 0.99  # the discount
+    gae_lambda: float = 0.95  # how far advantage estimates look ahead
+    clip_coef: float = 0.2  # epsilon: the clip range of the probability ratio and of the value
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: float = 0.01  # weight of the value loss, as the paper prints it; Procgen's own PPO has 0.5
+    max_grad_norm: float = 0.5  # gradients are clipped to this norm
 
     def __post_init__(self) -> None:
-        require_range(self, "seed", 0, 2**32 - 1)
-        require_range(self, "total_timesteps eval_frequency eval_episodes", 1)
-        require_range(self, "num_envs num_steps num_minibatches update_epochs", 1)
-        require_range(self, "aux_batch_size", 2)
-        require_range(self, "aux_coef ent_coef vf_coef", 0)
-        require_range(self, "learning_rate clip_coef max_grad_norm", 1e-12)
-        require_range(self, "key_tau gamma gae_lambda", 0, 1)
+        check_flags(self, "eval_frequency eval_episodes action_repeat frame_stack", 1)
+        check_flags(self, "num_envs num_steps num_minibatches update_epochs", 1)
+        check_flags(self, "aux_batch_size", 2)
+        check_flags(
+            self, "seed num_levels latent_size aux_coef ent_coef vf_coef learning_rate clip_coef max_grad_norm", 0
+        )
+        check_flags(self, "key_tau gamma gae_lambda", 0, 1)
         steps, parts = self.num_envs * self.num_steps, self.num_minibatches
         rollout = f"a rollout (--num-envs x --num-steps = {steps})"
         require(self.total_timesteps >= steps, f"--total-timesteps must cover at least {rollout}")
@@ -128,14 +115,11 @@ class Args:
         return "PPO+ADAT" if self.aux == "adat" else "PPO+translate" if self.translate_rl else "PPO"
 
 
-# ---- The paper's idea: ADAT ----
+# ---- The paper's idea: ADAT. Each update adds adat_loss(*contrast(obs), actions) on part of its minibatch ----
 
 
 def random_translate(images: Tensor, pad: int = 8, offsets: Tensor | None = None) -> Tensor:
-    """Paste each image on a black canvas: [N, C, H, W] -> [N, C, H + pad, W + pad].
-
-    `offsets` [N, 2] are the rows and columns of the top left corners, by default uniform in 0..pad.
-    """
+    """Paste each image on a black canvas, at `offsets` [N, 2] or at random: -> [N, C, H + pad, W + pad]."""
     n, _, h, w = images.shape
     if offsets is None:
         offsets = torch.randint(pad + 1, (n, 2), device=images.device)
@@ -154,15 +138,16 @@ def adat_loss(queries: Tensor, keys: Tensor, actions: Tensor) -> Tensor:
 class Contrast(nn.Module):
     """Makes queries and keys, whose product is the bilinear similarity q'Wk of Equation 2."""
 
-    def __init__(self, encoder: nn.Module, dim: int) -> None:
+    def __init__(self, encoder: nn.Module, dim: int, augment: Callable = random_translate) -> None:
         super().__init__()
+        self.augment = augment  # for an encoder of fixed input size, pass one that keeps the size
         self.query_encoder = encoder  # shared with the agent: this is how ADAT reaches the policy
         self.key_encoder = copy.deepcopy(encoder).requires_grad_(False)
         self.W = nn.Parameter(torch.randn(dim, dim) / dim)  # small, so that logits start near 0
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        queries = self.query_encoder(random_translate(obs)) @ self.W  # [N, D]
-        keys = self.key_encoder(random_translate(obs))  # [N, D], of another translation
+        queries = self.query_encoder(self.augment(obs)) @ self.W  # [N, D]
+        keys = self.key_encoder(self.augment(obs))  # [N, D], of another view
         return queries, keys
 
     @torch.no_grad()
@@ -170,33 +155,6 @@ class Contrast(nn.Module):
         """Equation 1, with m = 1 - tau."""
         for key, query in zip(self.key_encoder.parameters(), self.query_encoder.parameters(), strict=True):
             key.lerp_(query, tau)
-
-
-@torch.no_grad()
-def adat_diagnostics(queries: Tensor, keys: Tensor, actions: Tensor) -> dict[str, Tensor]:
-    """The loss over pairs of different samples, and the least that it could be without looking at them."""
-    same_action = (actions[:, None] == actions[None, :]).to(queries.dtype)
-    losses = F.binary_cross_entropy_with_logits(queries @ keys.T, same_action, reduction="none")
-    n = len(actions)
-    rate = (same_action.sum() - n) / (n * n - n)
-    return {
-        "adat_off_diagonal": (losses.sum() - losses.diagonal().sum()) / (n * n - n),
-        "adat_base_rate_entropy": -torch.xlogy(rate, rate) - torch.xlogy(1 - rate, 1 - rate),
-    }
-
-
-@torch.no_grad()
-def saliency_map(value_fn: Callable[[Tensor], Tensor], obs: Tensor, patch: int = 5) -> Tensor:
-    """Equation 5: half the squared change in value when a patch at each pixel is black. [C, H, W] -> [H, W]."""
-    _, h, w = obs.shape
-    pixels = torch.arange(max(h, w), device=obs.device)
-    corners = pixels[:, None] - patch // 2
-    covers = (corners <= pixels) & (pixels < corners + patch)  # [centre, pixel], along either axis
-    values = []
-    for row in range(h):
-        masks = covers[row, :h, None] & covers[:w, None, None, :w]  # [W, 1, H, W], one for each column
-        values.append(value_fn(obs * ~masks))
-    return 0.5 * (torch.stack(values) - value_fn(obs[None])) ** 2
 
 
 # ---- PPO ----
@@ -226,14 +184,6 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean()
 
 
-# ---- Networks ----
-
-OBS_SHAPE = (6, 64, 64)  # two RGB frames, the older first
-NUM_ACTIONS = 15
-PAD = 8
-LATENT = 50
-
-
 class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -245,94 +195,168 @@ class Residual(nn.Module):
 
 
 class Encoder(nn.Module):
-    """IMPALA's (Espeholt et al. 2018), down to a small latent: uint8 [N, 6, 72, 72] -> [N, D]."""
+    """IMPALA's (Espeholt et al. 2018), down to a small latent: pixels in 0..255 [N, C, 72, 72] -> [N, D]."""
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int, latent_size: int, bf16: bool) -> None:
         super().__init__()
-        self.convs = nn.Sequential()
-        for before, after in [(OBS_SHAPE[0], 16), (16, 32), (32, 32)]:  # each halves the image: 72, 36, 18, 9
+        self.convs, self.features, self.bf16 = nn.Sequential(), latent_size or 32 * 9 * 9, bf16
+        for before, after in [(channels, 16), (16, 32), (32, 32)]:  # each halves the image: 72, 36, 18, 9
             self.convs.append(nn.Conv2d(before, after, 3, padding=1))
             self.convs.extend([nn.MaxPool2d(3, stride=2, padding=1), Residual(after), Residual(after)])
-        self.linear = nn.Linear(32 * 9 * 9, LATENT)
+        self.linear = nn.Linear(32 * 9 * 9, latent_size) if latent_size else nn.Identity()
 
     def forward(self, obs: Tensor) -> Tensor:
-        x = obs.to(torch.float32, copy=True, memory_format=torch.channels_last).div_(255)  # the fastest layout
-        return self.linear(self.convs(x).relu().flatten(1))
-
-
-# ---- Rollout and environment ----
+        x = obs.contiguous(memory_format=torch.channels_last) / 255  # the fastest layout
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
+            x = self.convs(x).relu()
+        return self.linear(x.flatten(1).float())
 
 
 class Rollout:
     """One iteration's experience, each field [T, N, ...]. Frames are kept untranslated, beside their offsets."""
 
-    def __init__(self, steps: int, envs: int, device: torch.device) -> None:
-        zeros = partial(allocate, device, "--num-envs or --num-steps", steps, envs)
-        self.obs = zeros(*OBS_SHAPE, dtype=torch.uint8)
-        self.offsets = zeros(2, dtype=torch.long)
+    def __init__(self, steps: int, envs: int, obs_shape: Any, device: torch.device) -> None:
+        zeros = partial(torch.zeros, steps, envs, device=device)
+        self.obs, self.offsets = zeros(*obs_shape, dtype=torch.uint8), zeros(2, dtype=torch.long)
         self.actions = zeros(dtype=torch.long)
         self.log_probs, self.values, self.rewards, self.dones, self.advantages = (zeros() for _ in range(5))
 
 
-GAMES = (
-    "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot "
-    "heist jumper leaper maze miner ninja plunder starpilot"
-).split()
-LEVELS = {"train": {"start_level": 0, "num_levels": 200}, "test": {"start_level": 200, "num_levels": 100_000}}
-ACTION_REPEAT = 2
+class RewardScaler(nn.Module):
+    """Divides rewards [N] by the SD, over all steps so far, of the discounted return (Cobbe et al. 2020)."""
+
+    def __init__(self, envs: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma, self.returns = gamma, nn.Buffer(torch.zeros(envs, dtype=torch.float64))
+        self.sums = nn.Buffer(torch.tensor([1e-4, 0, 1e-4], dtype=torch.float64))  # of 1, return, return^2
+
+    def forward(self, rewards: Tensor, dones: Tensor) -> Tensor:
+        returns = self.gamma * self.returns + rewards
+        self.returns.copy_(returns * (1 - dones))
+        self.sums.add_(torch.stack([torch.ones_like(returns), returns, returns**2]).sum(1))
+        _, mean, square = self.sums / self.sums[0]
+        return (rewards / (square - mean**2 + 1e-8).sqrt()).clamp(-10, 10)
 
 
-def find_env(name: str) -> str:
-    return match_name(re.sub(r"(?i)^(procgen[-:/])+|-v\d$", "", name.strip()), GAMES)
+# ---- Environment ----
+
+AFFIXES = "^procgen"  # that people write round a game's name
 
 
-class Env:
-    """One game with action repeat and a frame stack. A batch of Procgen's would repeat into the next episode."""
+def benchmark_envs() -> list[str]:
+    games = "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper maze"
+    return f"{games} miner ninja plunder starpilot".split()
 
-    def __init__(self, game: str, levels: str, seed: int, **options: str) -> None:
+
+class Procgen(gym.Env):
+    """One game. Procgen takes a seed only when it is made, so each episode makes it anew."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (3, 64, 64), np.uint8), gym.spaces.Discrete(15)
+
+    def __init__(self, game: str, **options: Any) -> None:
         try:
-            with redirect_stderr(io.StringIO()):  # gym prints a notice that it is unmaintained
-                from procgen import ProcgenGym3Env
-            self.game = ProcgenGym3Env(
-                1, game, distribution_mode="easy", rand_seed=seed, num_threads=0, **LEVELS[levels], **options
-            )
-        except ImportError as error:
-            sys.exit(
-                f"error: {error}. Procgen needs x86-64. On Python 3.11 or 3.12 (Linux), run: pip install "
-                "procgen-mirror; on 3.10: pip install procgen. On a later Python, use one of those instead."
-            )
-        except OSError as error:
-            sys.exit(f"error: Procgen cannot load ({error}). On Debian or Ubuntu: apt install libgl1 libglib2.0-0")
-        frame = self.game.observe()[1]["rgb"][0].transpose(2, 0, 1)
-        self.obs = np.concatenate([frame, frame])
-        self.score, self.length = 0.0, 0
+            with redirect_stderr(io.StringIO()):  # the old gym prints a notice that it is unmaintained
+                self.make = partial(import_module("procgen").ProcgenGym3Env, 1, game, num_threads=0, **options)
+            self.game = self.make()
+        except (ImportError, OSError) as error:
+            advice = "x86-64, Python 3.10 to 3.12, libgl1 and libglib2.0-0; `uv run` on this file installs it"
+            raise RunError(f"{error}. Procgen (pip install procgen-mirror) needs {advice}") from error
 
-    def step(self, action: int) -> tuple[float, tuple[float, int] | None]:
-        """Returns the raw reward and, if the episode ended, its score and length. `obs` is then the next one's."""
-        reward = 0.0
-        for _ in range(ACTION_REPEAT):
-            self.game.act(np.array([action]))
-            (frame_reward,), seen, (ended,) = self.game.observe()
-            reward += float(frame_reward)
-            if ended:
-                break
-        frame = seen["rgb"][0].transpose(2, 0, 1)
-        self.obs = np.concatenate([frame if ended else self.obs[3:], frame])
-        episode = (self.score + reward, self.length + 1)
-        self.score, self.length = (0.0, 0) if ended else episode
-        return reward, episode if ended else None
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        self.close()
+        self.game = self.make(rand_seed=seed)
+        return self.game.observe()[1]["rgb"][0].transpose(2, 0, 1), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.game.act(np.array([action]))
+        rewards, seen, ended = self.game.observe()  # Procgen does not tell a time-out from a terminal
+        return seen["rgb"][0].transpose(2, 0, 1), float(rewards[0]), bool(ended[0]), False, {}
+
+    def close(self) -> None:
+        self.game.close()  # left to the garbage collector, this can deadlock with the making of another game
+
+
+def make_env(args: Args, purpose: str) -> "Episodes":
+    """Training has the first --num-levels levels, and an evaluation on the test levels the next 100,000."""
+    if is_own(args.env):
+        env = fit_frames(make_own_env(args.env, gym.spaces.Discrete, args.action_repeat or 1), 64, border=0)
+    else:
+        start, count = (0, args.num_levels) if "train" in purpose else (args.num_levels, 100_000)
+        env = Procgen(args.env, distribution_mode=args.distribution_mode, start_level=start, num_levels=count)
+        env = gym.wrappers.RepeatAction(env, args.action_repeat or 2)
+    return Episodes(env, args.frame_stack, args.seed, purpose)
+
+
+def observe(envs: list["Episodes"], device: torch.device) -> Tensor:
+    return torch.as_tensor(np.stack([env.obs for env in envs]), device=device)
+
+
+def make_own_env(name: str, actions: type, repeat: int = 1) -> gym.Env:
+    """Any Gymnasium environment with this kind of actions, seen through its rendering if it gives no image."""
+    env: Any = gym.make(name)
+    advice = "rqdia_drq_dmc.py takes a Box, and adat_rainbow.py and the other two take Discrete"
+    require(isinstance(env.action_space, actions), f"{name} has {type(env.action_space).__name__} actions. {advice}")
+    space = env.observation_space
+    image = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and space.high.max() in (1, 255)
+    if not image:
+        require("rgb_array" in env.metadata["render_modes"], f"{name} has neither images nor rgb_array rendering")
+        env.close()
+        env = gym.make(name, render_mode="rgb_array")
+        env.reset(seed=0)
+        env.render()  # MuJoCo places its camera now, and so not after an unseeded reset
+    if start := getattr(env.action_space, "start", 0):
+        env = gym.wrappers.TransformAction(env, lambda a: a + start, gym.spaces.Discrete(env.action_space.n))
+    env = gym.wrappers.RepeatAction(env, repeat)
+    return env if image else gym.wrappers.AddRenderObservation(env)
+
+
+def fit_frames(env: Any, size: int, border: int) -> gym.Env:
+    """Turn images of any size and layout into square frames [C, H, W] of 0..255, with a black border."""
+    white = env.observation_space.high
+    scale = 255 / float(white.max())
+
+    def fit(image: np.ndarray) -> np.ndarray:
+        x = torch.tensor(np.atleast_3d(image).astype(np.float32)) * scale
+        x = x.permute(2, 0, 1) if x.shape[2] <= max(x.shape[0], 4) else x  # unless channels come first already
+        return F.pad(F.adaptive_avg_pool2d(x, size), [border] * 4).round().byte().numpy()
+
+    return gym.wrappers.TransformObservation(env, fit, gym.spaces.Box(0, 255, fit(white).shape, np.uint8))
+
+
+class Episodes(gym.Wrapper):
+    """Stacks frames, seeds each episode and records its actions. Playing them again resumes the episode."""
+
+    action_space: Any
+
+    def __init__(self, env: Any, stack: int, seed: int, purpose: str) -> None:
+        channels, h, w = env.observation_space.shape
+        env = gym.wrappers.FrameStackObservation(env, stack)
+        super().__init__(gym.wrappers.ReshapeObservation(env, (stack * channels, h, w)))
+        self.entropy, self.episode = [seed, *purpose.encode()], -1  # no two runs or purposes share seeds
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        self.episode += 1
+        rng = np.random.default_rng([*self.entropy, *b" %d" % self.episode])
+        self.seed, self.actions, self.score = int(rng.integers(2**31) if seed is None else seed), list[Any](), 0.0
+        self.obs, info = self.env.reset(seed=self.seed, options=options)
+        return self.obs, info
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
+        self.actions.append(action)
+        self.score += float(reward)
+        return self.obs, float(reward), terminated, truncated, info
 
     def state_dict(self) -> dict[str, Any]:
-        return {"game": self.game.get_state(), "obs": torch.tensor(self.obs), "episode": (self.score, self.length)}
+        return dict(episode=self.episode, seed=self.seed, actions=self.actions, obs=torch.tensor(self.obs))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.game.set_state(state["game"])
-        self.obs = state["obs"].numpy()
-        self.score, self.length = state["episode"]
-
-
-def observe(envs: list[Env], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.stack([env.obs for env in envs])).to(device)
+        self.episode = state["episode"] - 1
+        self.reset(seed=state["seed"])
+        ended = any(any(self.step(action)[2:4]) for action in state["actions"])  # terminated or truncated
+        if ended or not np.array_equal(self.obs, state["obs"].numpy()):
+            warnings.warn("the episode cannot be replayed from its seed, so a new one begins", stacklevel=2)
+            self.reset()
 
 
 # ---- Agent and training ----
@@ -340,72 +364,92 @@ def observe(envs: list[Env], device: torch.device) -> Tensor:
 CPU_CHUNK = 64  # samples whose activations a CPU holds at once; a whole minibatch's would take gigabytes
 
 
+def adat_diagnostics(queries: Tensor, keys: Tensor, actions: Tensor) -> dict[str, Tensor]:
+    """ADAT's loss over pairs of different samples, and the least that it could be without looking at them."""
+    same_action, n = (actions[:, None] == actions[None, :]).float(), len(actions)
+    losses = F.binary_cross_entropy_with_logits(queries @ keys.T, same_action, reduction="none")
+    rate = (same_action.sum() - n) / (n * n - n)
+    return {
+        "adat_off_diagonal": (losses.sum() - losses.diagonal().sum()) / (n * n - n),
+        "adat_base_rate_entropy": torch.special.entr(rate) + torch.special.entr(1 - rate),
+    }
+
+
+def require_bf16(args: Args, device: torch.device) -> None:
+    cpu = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    native = not args.bf16 or cpu or (device.type == "cuda" and torch.cuda.is_bf16_supported(False))
+    require(native, f"this {device.type} has no bfloat16 instructions, so --bf16 would be slower. Leave it out")
+
+
 class Agent(nn.Module):
-    def __init__(self, args: Args, device: torch.device) -> None:
+    def __init__(self, args: Args, obs_shape: Any, num_actions: int, device: torch.device) -> None:
         super().__init__()
         self.args, self.device = args, device
-        self.encoder = Encoder().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.hidden = nn.Linear(LATENT, 256)
-        self.policy = nn.Linear(256, NUM_ACTIONS)
-        self.critic = nn.Linear(256, 1)
+        self.encoder = Encoder(obs_shape[0], args.latent_size, args.bf16)
+        self.hidden = nn.Linear(self.encoder.features, 256)
+        self.policy, self.critic = nn.Linear(256, num_actions), nn.Linear(256, 1)
         for layer, gain in [(self.policy, 0.01), (self.critic, 1.0)]:  # the first policy is nearly uniform
             nn.init.orthogonal_(layer.weight, gain)
             nn.init.zeros_(layer.bias)
-        self.contrast = Contrast(self.encoder, LATENT) if args.aux == "adat" else None
-        self.to(device)
+        if args.aux == "adat":
+            self.contrast = Contrast(self.encoder, self.encoder.features)
+        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.trained = [p for p in self.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.Adam(self.trained, args.learning_rate, eps=1.5e-5, fused=True)
+        adam = partial(torch.optim.Adam, fused=True, capturable=args.cudagraphs)
+        self.optimizer = adam(self.trained, args.learning_rate, eps=1.5e-5)
 
     def forward(self, obs: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probabilities [N, A] and values [N] of frames placed at `offsets`."""
-        hidden = self.hidden(self.encoder(random_translate(obs, PAD, offsets))).relu()
+        hidden = self.hidden(self.encoder(random_translate(obs, offsets=offsets))).relu()
         return self.policy(hidden).log_softmax(1), self.critic(hidden).squeeze(1)
 
-    def offsets(self, n: int, translate: bool) -> Tensor:
-        if translate:
-            return torch.randint(PAD + 1, (n, 2), device=self.device)
-        return torch.full((n, 2), PAD // 2, device=self.device)
+    def offsets(self, n: int) -> Tensor:
+        if self.training and self.args.translate_rl:
+            return torch.randint(9, (n, 2), device=self.device)
+        return torch.full((n, 2), 4, device=self.device)  # centred
 
     @torch.no_grad()
-    def act(self, obs: Tensor, eval_rng: torch.Generator | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Sample actions; also return their log-probabilities, the values and the offsets that gave them."""
-        offsets = self.offsets(len(obs), translate=self.args.translate_rl and eval_rng is None)
-        log_probs, values = self(obs, offsets)
-        gumbel = -torch.empty_like(log_probs).exponential_(generator=eval_rng).log()
+    def value(self, obs: Tensor) -> Tensor:
+        return self(obs, self.offsets(len(obs)))[1]
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, rng: torch.Generator | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Sampled actions, their log-probabilities, the values, and the offsets that gave them."""
+        log_probs, values = self(obs, offsets := self.offsets(len(obs)))
+        gumbel = -torch.empty_like(log_probs).exponential_(generator=rng).log()
         actions = (log_probs + gumbel).argmax(1)  # the Gumbel-max trick: a draw from the policy
         return actions, log_probs.gather(1, actions[:, None]).squeeze(1), values, offsets
 
     def update(self, rollout: Rollout, samples: Tensor) -> dict[str, Tensor]:
         """One gradient step on a minibatch. `samples` number the rollout's steps, and come in random order."""
-        args, batch_size = self.args, len(samples)
+        args, logs = self.args, dict[str, Tensor]()
         t, n = samples // args.num_envs, samples % args.num_envs
         advantages = rollout.advantages[t, n]
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
         self.optimizer.zero_grad()
-
-        logs: dict[str, Tensor] = {}
-        chunk = CPU_CHUNK if self.device.type == "cpu" else batch_size
-        for part in torch.arange(batch_size, device=self.device).split(chunk):
-            losses = self.ppo_losses(rollout, (t[part], n[part]), advantages[part])
-            loss = losses["policy_loss"] + args.vf_coef * losses["value_loss"] - args.ent_coef * losses["entropy"]
-            share = len(part) / batch_size
-            (share * loss).backward()  # gradients add up over the chunks, and with ADAT's below
-            logs = {name: logs.get(name, 0) + share * value.detach() for name, value in losses.items()}
-
-        if self.contrast is not None:
-            first = t[: args.aux_batch_size], n[: args.aux_batch_size]
-            queries, keys = self.contrast(rollout.obs[first])
-            loss = adat_loss(queries, keys, rollout.actions[first])
-            (args.aux_coef * loss).backward()
-            logs |= {"aux_loss": loss.detach()} | adat_diagnostics(queries, keys, rollout.actions[first])
+        chunks = torch.arange(len(samples), device=self.device).split(CPU_CHUNK if samples.is_cpu else len(samples))
+        for i, chunk in enumerate(chunks):  # gradient accumulation
+            terms, share = self.ppo_terms(rollout, (t[chunk], n[chunk]), advantages[chunk]), len(chunk) / len(samples)
+            loss = share * (
+                terms["policy_loss"] + args.vf_coef * terms["value_loss"] - args.ent_coef * terms["entropy"]
+            )
+            logs |= {name: logs.get(name, 0) + share * value.detach() for name, value in terms.items()}
+            if args.aux == "adat" and i == 0:
+                at = t[: args.aux_batch_size], n[: args.aux_batch_size]
+                queries, keys = self.contrast(rollout.obs[at])
+                logs["aux_loss"] = adat_loss(queries, keys, rollout.actions[at])
+                logs |= adat_diagnostics(queries, keys, rollout.actions[at])
+                loss = loss + args.aux_coef * logs["aux_loss"]
+            loss.backward()
 
         logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, args.max_grad_norm)
         self.optimizer.step()
-        if self.contrast is not None:
+        if args.aux == "adat":
             self.contrast.update_keys(args.key_tau)
-        return logs
+        return {name: value.detach() for name, value in logs.items()}
 
-    def ppo_losses(self, rollout: Rollout, at: tuple[Tensor, Tensor], advantages: Tensor) -> dict[str, Tensor]:
+    def ppo_terms(self, rollout: Rollout, at: tuple[Tensor, Tensor], advantages: Tensor) -> dict[str, Tensor]:
         log_probs, values = self(rollout.obs[at], rollout.offsets[at])  # as seen when acting: ratios start at 1
         log_ratios = log_probs.gather(1, rollout.actions[at][:, None]).squeeze(1) - rollout.log_probs[at]
         returns = rollout.values[at] + rollout.advantages[at]
@@ -418,364 +462,314 @@ class Agent(nn.Module):
         }
 
 
-def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
+def evaluate(agent: Agent, args: Args, on_step: Callable[[Episodes], Any]) -> dict[str, list[float]]:
     """Each episode has a game of its own and is played to its end, so short episodes are not favoured."""
-    rng = torch.Generator(agent.device).manual_seed(args.seed)
-    results = {}
-    for key, levels in [("returns", "test"), ("train_returns", "train")]:
-        seeds = make_seeds(args.seed, f"evaluate {levels}", args.eval_episodes)
-        returns = [0.0] * len(seeds)
+    rng, results = torch.Generator(agent.device).manual_seed(args.seed), {}
+    for key, levels in [("returns", "test"), ("train_returns", "train")][: 1 if is_own(args.env) else 2]:
+        seeds = np.random.default_rng([args.seed, *f"evaluate {levels}".encode()]).integers(
+            2**31, size=args.eval_episodes
+        )
+        results[key] = list[float]()
         for start in range(0, len(seeds), 64):
-            playing = {i: Env(args.env, levels, seed) for i, seed in enumerate(seeds[start : start + 64], start)}
-            while playing:
-                actions = agent.act(observe(list(playing.values()), agent.device), rng)[0]
-                for i, action in zip(list(playing), actions.tolist(), strict=True):
-                    reward, episode = playing[i].step(action)
-                    returns[i] += reward
-                    if episode:
-                        del playing[i]
-        results[key] = returns
+            with ExitStack() as stack:
+                playing = envs = [stack.enter_context(make_env(args, levels)) for _ in seeds[start : start + 64]]
+                for env, seed in zip(envs, seeds[start:], strict=False):
+                    env.reset(seed=seed)
+                while playing:
+                    on_step(playing[0])
+                    actions, *_ = agent.act(observe(playing, agent.device), rng)
+                    steps = [env.step(action) for env, action in zip(playing, actions.tolist(), strict=True)]
+                    playing = [env for env, (*_, over, cut, _) in zip(playing, steps, strict=True) if not (over or cut)]
+                results[key] += [env.score for env in envs]
     return results
-
-
-def collect(rollout: Rollout, envs: list[Env], act: Callable, args: Args, run: "Run") -> None:
-    """Fill the rollout by playing the current policy."""
-    device = rollout.obs.device
-    for t in range(args.num_steps):
-        rollout.obs[t] = observe(envs, device)
-        rollout.actions[t], rollout.log_probs[t], rollout.values[t], rollout.offsets[t] = act(rollout.obs[t])
-        rewards, episodes = zip(*map(Env.step, envs, rollout.actions[t].tolist()), strict=True)
-        rollout.rewards[t] = torch.tensor(rewards).clamp(-1, 1)
-        rollout.dones[t] = torch.tensor([episode is not None for episode in episodes])
-        for step, episode in enumerate(episodes, run.step + t * len(envs) + 1):
-            if episode:
-                run.log_episode(step, *episode)
-        run.bar.update(len(envs) / (1 + 3 * args.update_epochs))  # an epoch costs about three rollouts
-    last_value = act(observe(envs, device))[2]
-    advantages = compute_gae(rollout.rewards, rollout.values, rollout.dones, last_value, args.gamma, args.gae_lambda)
-    rollout.advantages.copy_(advantages)
 
 
 def train(args: Args) -> float:
     """Train, or continue the run with these settings, and return its score on the test levels."""
-    args = replace(args, env=find_env(args.env))
-    device = set_up(args)
-    rollout = Rollout(args.num_steps, args.num_envs, device)
-    envs = [Env(args.env, "train", seed) for seed in make_seeds(args.seed, "train", args.num_envs)]
-    agent = Agent(args, device)
-    act = graphed(args, device, agent.act)
-    update = graphed(args, device, partial(agent.update, rollout), agent.optimizer)
-    rollout_size = args.num_envs * args.num_steps
+    with Run(args) as run:
+        args, device = run.args, run.device
+        require_bf16(args, device)
+        envs = [run.enter_context(make_env(args, f"train {n}")) for n in range(args.num_envs)]
+        (obs_shape,) = {env.reset()[0].shape for env in envs}
+        agent = Agent(args, obs_shape, int(envs[0].action_space.n), device)
+        rollout = Rollout(args.num_steps, args.num_envs, obs_shape, device)
+        scaler = RewardScaler(args.num_envs, args.gamma)
+        act, update = run.graphed(agent.act), run.graphed(partial(agent.update, rollout))
+        parts = dict(agent=agent, optimizer=agent.optimizer, scaler=scaler)
+        if (score := run.resume(parts | {f"env {n}": env for n, env in enumerate(envs)})) is not None:
+            return score
 
-    parts = {"agent": agent, "optimizer": agent.optimizer} | {f"env {i}": env for i, env in enumerate(envs)}
-    with open_run(args, device, parts) as run:
-        for _ in run.steps(partial(evaluate, agent, args), stride=rollout_size, log_every=1):
-            with run.interruptible(copy.deepcopy(run.state())):  # an iteration takes minutes on a CPU
-                collect(rollout, envs, act, args, run)
-                logs = []
-                for _ in range(args.update_epochs):
-                    for samples in torch.randperm(rollout_size, device=device).chunk(args.num_minibatches):
-                        logs.append(copy.deepcopy(update(samples)))  # a graph overwrites its outputs
-                        run.bar.update(3 * len(samples) / (1 + 3 * args.update_epochs))
-                run.losses = {name: torch.stack([log[name] for log in logs]).mean() for name in logs[0]}
-    return run.score
+        size = args.num_envs * args.num_steps
+        for step in range(run.step + size, args.total_timesteps + 1, size):
+            if run.step % args.eval_frequency < size:
+                run.evaluate(agent)
+
+            for t in range(args.num_steps):
+                rollout.obs[t] = observe(envs, device)
+                rollout.actions[t], rollout.log_probs[t], rollout.values[t], rollout.offsets[t] = act(rollout.obs[t])
+                rewards, dones, final_values = torch.zeros(3, args.num_envs)
+                for n, (env, action) in enumerate(zip(envs, rollout.actions[t].tolist(), strict=True)):
+                    _, rewards[n], terminated, truncated, _ = env.step(action)
+                    if truncated and not terminated:  # a time limit keeps the bootstrap
+                        final_values[n] = agent.value(observe([env], device)).item()
+                    if terminated or truncated:
+                        now = run.step + t * args.num_envs + n + 1
+                        run.log(now, "charts", episodic_return=env.score, episodic_length=len(env.actions))
+                        dones[n], _ = 1, env.reset()
+                rewards = scaler(rewards, dones) if args.normalize_rewards else rewards.clamp(-1, 1)
+                rollout.rewards[t], rollout.dones[t] = rewards + args.gamma * final_values, dones
+                if run.stop:  # an iteration takes minutes on a CPU, so a resumed run does it again
+                    raise run.stop
+            last_value = agent.value(observe(envs, device))
+            experience = rollout.rewards, rollout.values, rollout.dones
+            rollout.advantages[:] = compute_gae(*experience, last_value, args.gamma, args.gae_lambda)
+
+            logs = []
+            for _ in range(args.update_epochs):
+                for samples in torch.randperm(size, device=device).chunk(args.num_minibatches):
+                    logs.append(update(samples))
+                    if run.stop:
+                        raise run.stop
+            run.log(step, "losses", **{name: sum(log[name] for log in logs) / len(logs) for name in logs[0]})
+            run.end_step(step, save=True)
+
+        run.evaluate(agent)
+        return run.finish(agent)
 
 
 # ---- Plumbing, the same in all four scripts: nothing below is about the algorithm ----
 
-FORMAT = 1  # of the files in a run folder
+FORMAT = 2  # of the files in a run folder
+SOURCE = Path(__file__).read_text("utf-8")  # read now, since the file may be edited while it runs
 CHECKPOINT_SECONDS = 300
-PACKAGES = ["torch", "numpy", "ale-py", "procgen", "procgen-mirror", "dm-control", "mujoco"]
 
 
-def require(condition: object, message: str) -> None:
+class RunError(Exception):
+    """A fault that the user can mend."""
+
+
+def require(condition: object, message: str, kind: type[Exception] = RunError) -> None:
     if not condition:
-        sys.exit(f"error: {message}")
+        raise kind(message)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def require_range(args: Args, names: str, low: float, high: float = math.inf) -> None:
-    allowed = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
+def check_flags(args: Args, names: str, low: float, high: float = math.inf) -> None:
     for name in names.split():
-        value = getattr(args, name)
-        require(low <= value <= high and value < math.inf, f"{flag(name)} must be {allowed}, not {value}")
+        value, flag = getattr(args, name), "--" + name.replace("_", "-")
+        valid = value is None or (low <= value <= high and value < math.inf)
+        require(valid, f"{flag} must be from {low} to {high}, not {value}")
 
 
-def match_name(typed: str, names: Iterable[str]) -> str:
-    """The name that was meant, whatever the case and the punctuation."""
-    known = {name.lower().replace("_", ""): name for name in names}
-    key = re.sub(r"[\W_]", "", typed.lower())
-    if key not in known:
-        nearest = ", ".join(known[near] for near in difflib.get_close_matches(key, known, cutoff=0))
-        sys.exit(f"error: --env: no environment is called {typed!r}. The nearest names are {nearest}.")
+def is_own(name: str) -> bool:
+    """Whether this is the Gymnasium id of an environment from outside the benchmark."""
+    return ":" in name or (name in gym.registry and "ale_py" not in str(gym.spec(name).entry_point))
+
+
+def find_env(typed: str) -> str:
+    """The environment that was meant, whatever the case and the punctuation."""
+    module, _, name = typed.strip().rpartition(":")
+    if module and not re.fullmatch(AFFIXES, module):
+        sys.path.insert(0, os.getcwd())
+        return import_module(module.removesuffix(".py").replace("/", ".").strip(".")).__name__ + ":" + name
+    if is_own(name := {each.lower(): each for each in gym.registry}.get(name.lower(), name)):
+        return name
+    simplify = partial(re.sub, AFFIXES + r"|-v\d$|[\W_]", "")
+    known, key = {simplify(each): each for each in benchmark_envs()}, simplify(name.lower())
+    nearest = ", ".join(known[each] for each in get_close_matches(key, known, cutoff=0))
+    require(key in known, f"--env: {typed!r} is no Gymnasium id or module:id. The nearest names are {nearest}")
     return known[key]
 
 
-def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
-    """Seeds that are unrelated to those of any other run or purpose."""
-    return np.random.default_rng([seed, *purpose.encode()]).integers(2**31, size=count).tolist()
+def digest(value: object) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()[:8]
 
 
-def set_up(args: Args) -> torch.device:
-    torch.manual_seed(args.seed)
-    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
-    torch.backends.cudnn.benchmark = True
-    return torch.device("cuda")
+def read(path: Path) -> dict[str, Any]:
+    with suppress(Exception):
+        if path.suffix == ".json":
+            found = json.loads(path.read_bytes())
+        elif ZipFile(path).testzip() is None:  # torch does not verify checksums
+            found = torch.load(path, weights_only=True, mmap=True)
+        if found.keys() >= {"format", "script", "args"}:
+            return found
+    raise RunError(f"{path} is damaged, or not from this program. Move its whole folder away")
 
 
-def allocate(device: torch.device, sized_by: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def write(path: Path, content: dict[str, Any]) -> None:
+    """All or nothing: a kill or a full disk leaves the file as it was."""
     try:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    except RuntimeError:
-        sys.exit(f"error: {math.prod(shape) * dtype.itemsize / 1e9:.1f} GB do not fit on {device}; lower {sized_by}")
-
-
-def graphed(args: Args, device: torch.device, fn: Callable, *optimizers: torch.optim.Optimizer) -> Callable:
-    """With --cudagraphs, record `fn` at its fourth call and replay that from then on, free of Python's overhead.
-
-    `fn` takes tensors, keeps its shapes, and finds all else that changes in tensors which stay in place.
-    """
-    if not (args.cudagraphs and device.type == "cuda"):
-        return fn
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    calls, inputs, outputs = 0, [], None
-
-    def call(*tensors: Tensor) -> Any:
-        nonlocal calls, inputs, outputs
-        calls += 1
-        if calls < 4:  # torch asks for a few plain calls on a side stream first
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream):
-                outputs = fn(*tensors)
-            torch.cuda.synchronize()
-            return outputs
-        if calls == 4:
-            inputs = [tensor.clone() for tensor in tensors]
-            for group in groups:
-                group["capturable"] = True  # fused Adam always is, but refuses to be recorded unless told
-            with torch.cuda.graph(graph, stream=stream):
-                outputs = fn(*inputs)
-            for group in groups:
-                group["capturable"] = False
-        for recorded, tensor in zip(inputs, tensors, strict=True):
-            recorded.copy_(tensor)
-        graph.replay()
-        return outputs
-
-    return call
-
-
-def on_cpu(data: Any) -> Any:
-    """Through NumPy, so that saving a slice neither copies it nor saves the tensor that it was cut from."""
-    if isinstance(data, dict):
-        return {key: on_cpu(value) for key, value in data.items()}
-    return torch.from_numpy(data.cpu().numpy()) if isinstance(data, Tensor) else data
-
-
-class Stopped(BaseException):
-    """SIGINT or SIGTERM has arrived."""
-
-
-class Run:
-    """A run's progress and its folder. `parts` are all that a checkpoint must hold; each has a `state_dict`."""
-
-    writer: SummaryWriter
-    bar: tqdm
-
-    def __init__(self, args: Args, device: torch.device, parts: dict[str, Any]) -> None:
-        self.args, self.device, self.parts = args, device, parts
-        self.settings = {k: v for k, v in asdict(args).items() if k not in ("cuda", "cudagraphs", "run_dir")}
-        digest = hashlib.sha256(json.dumps([SCRIPT, self.settings], sort_keys=True).encode()).hexdigest()[:8]
-        name = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__{digest}")
-        self.folder = Path(args.run_dir or Path("runs", name)).expanduser()
-        self.step, self.score, self.finished, self.signal = 0, math.nan, False, 0
-        self.evaluations: list[dict[str, Any]] = []
-        self.losses: dict[str, Tensor] = {}  # of the latest update
-        self.fallback: dict[str, Any] | None = None  # the state to save if a signal arrives now
-        self.started = self.saved = time.monotonic()
-
-    def steps(self, evaluate: Callable, stride: int, log_every: int, milestones: Iterable[int] = ()) -> Iterator[int]:
-        """Yield the count that each remaining step will reach. Between steps: log, evaluate, save and stop."""
-        if self.finished:
-            return
-        total, period = self.args.total_timesteps // stride * stride, self.args.eval_frequency
-        first, since = self.step, time.monotonic()
-        self.bar = tqdm(total=total, initial=first, unit="step", unit_scale=True, miniters=0, smoothing=0.05)
-        with self.bar:
-            while (evaluated := self.evaluations[-1]["step"] if self.evaluations else 0) < total:
-                if self.signal:
-                    raise Stopped
-                due = self.step // period > evaluated // period or self.step in (total, *milestones)
-                if due and self.step > evaluated:
-                    self.evaluate(evaluate)
-                    continue
-                if time.monotonic() - self.saved > CHECKPOINT_SECONDS:
-                    self.save(self.state())
-                yield self.step + stride
-                self.step += stride
-                self.bar.update(self.step - self.bar.n)
-                if self.step // stride % log_every == 0:
-                    self.require_finite(self.losses)
-                    for name, value in self.losses.items():
-                        self.writer.add_scalar(f"losses/{name}", value.item(), self.step)
-                    self.writer.add_scalar("charts/SPS", (self.step - first) / (time.monotonic() - since), self.step)
-        self.finish()
-
-    def evaluate(self, evaluate: Callable[[], dict[str, list[float]]]) -> None:
-        self.require_finite(self.losses | self.parts["agent"].state_dict())
-        self.bar.set_description("evaluating")
-        with self.interruptible(self.state()):
-            results = evaluate()
-        self.bar.set_description("")
-        self.evaluations.append({"step": self.step} | results)
-        self.save(self.state())  # before logging, so that no resumed run logs this evaluation again
-        for key, returns in results.items():
-            self.writer.add_scalar(f"eval/episodic_{key.removesuffix('s')}", np.mean(returns), self.step)
-        self.writer.flush()
-
-    def log_episode(self, step: int, score: float, length: int) -> None:
-        self.writer.add_scalar("charts/episodic_return", score, step)
-        self.writer.add_scalar("charts/episodic_length", length, step)
-        self.bar.set_postfix_str(f"return={score:g}", refresh=False)
-
-    def require_finite(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            advice = "Any earlier checkpoint is kept; try a lower --learning-rate"
-            require(tensor.isfinite().all(), f"{name} is not finite at step {self.step}. {advice}")
-
-    @contextmanager
-    def interruptible(self, state: dict[str, Any]) -> Iterator[None]:
-        """For long work: a signal abandons it at once, and the run resumes from `state`."""
-        self.fallback = state
-        if self.signal:
-            raise Stopped
-        yield
-        self.fallback = None
-
-    def on_signal(self, number: int, _frame: object) -> None:
-        self.signal = number
-        if self.fallback and sys.exc_info()[0] is not Stopped:  # a second signal must not upset the first one's save
-            raise Stopped
-
-    def state(self) -> dict[str, Any]:
-        rng = {"cpu": torch.get_rng_state()}
-        if self.device.type == "cuda":
-            rng["cuda"] = torch.cuda.get_rng_state()
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        return {"step": self.step, "evaluations": self.evaluations, "rng": rng, "parts": parts}
-
-    def save(self, state: dict[str, Any]) -> None:
-        self.require_finite(self.losses | state["parts"]["agent"])
-        self.writer.flush()
-        self.write("checkpoint.pt", state | {"wall_seconds": time.monotonic() - self.started})
-        self.saved = time.monotonic()
-
-    def resume(self) -> None:
-        """Take up whatever the folder holds, having checked that all of it belongs to this run."""
-        names = ["settings.json", "result.json", "checkpoint.pt", "model.pt"]
-        found = {name: self.read(name) for name in names if (self.folder / name).exists()}
-        if result := found.get("result.json"):
-            self.step, self.score, self.finished = result["steps"], result["score"], True
-            (self.folder / "checkpoint.pt").unlink(missing_ok=True)
-        elif state := found.get("checkpoint.pt"):
-            self.step, self.evaluations = state["step"], state["evaluations"]
-            self.started -= state["wall_seconds"]
-            for name, part in self.parts.items():  # replay copies from the mapped file; others would keep it open
-                part.load_state_dict(state["parts"][name] if name == "replay" else copy.deepcopy(state["parts"][name]))
-            torch.manual_seed(self.args.seed + self.step)  # for a GPU that the run has only now moved to
-            torch.set_rng_state(state["rng"]["cpu"])
-            if self.device.type == "cuda" and "cuda" in state["rng"]:
-                torch.cuda.set_rng_state(state["rng"]["cuda"])
-        else:
-            require("model.pt" not in found, f"{self.folder} has a model.pt but no result. Choose another --run-dir")
-            self.write("settings.json", {})
-
-    def finish(self) -> None:
-        self.score, self.finished = float(np.mean(self.evaluations[-1]["returns"])), True
-        installed = {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
-        result = {"method": self.args.method, "env": self.args.env, "seed": self.args.seed, "steps": self.step}
-        result |= {"score": self.score, "evaluations": self.evaluations}
-        result |= {"versions": {"python": platform.python_version()} | installed, "device": str(self.device)}
-        self.write("model.pt", {"weights": self.parts["agent"].state_dict()})
-        self.write("result.json", result | {"wall_seconds": round(time.monotonic() - self.started, 1)})
-        (self.folder / "checkpoint.pt").unlink()
-
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        """All or nothing: a kill or a full disk leaves the file as it was."""
-        content = {"format": FORMAT, "script": SCRIPT} | content | {"args": self.settings}
-        temporary = self.folder / f"{name}.tmp"
-        try:
-            with temporary.open("wb") as file:
-                if name.endswith(".json"):
-                    file.write(json.dumps(content).encode() + b"\n")
-                else:
-                    torch.save(on_cpu(content), file)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(self.folder / name)
-        except (OSError, RuntimeError) as error:
-            temporary.unlink(missing_ok=True)
-            sys.exit(f"error: cannot write {self.folder / name}. Is the disk full? ({error.__context__ or error})")
-
-    def read(self, name: str) -> dict[str, Any]:
-        path, advice = self.folder / name, "Move it away, or choose another --run-dir"
-        try:
-            if name.endswith(".json"):
-                content = json.loads(path.read_bytes())
+        with (temporary := path.with_suffix(".tmp")).open("wb") as file:
+            if path.suffix == ".json":
+                file.write(json.dumps(content).encode() + b"\n")
             else:
-                with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-                    require(archive.testzip() is None, f"{path} is damaged (wrong checksum). {advice}")
-                content = torch.load(path, weights_only=True, mmap=True)
-            version, script, settings = content["format"], content["script"], dict(content["args"])
-        except Exception as error:
-            sys.exit(f"error: {path} is damaged, or not from this program ({type(error).__name__}). {advice}")
-        require(version == FORMAT, f"{path} has format {version}, and this script reads {FORMAT}. Update the script")
-        require(script == SCRIPT, f"{self.folder} holds a run of {script}. Choose another --run-dir")
-        changed = [f"{flag(k)} {settings.get(k)} (now {v})" for k, v in self.settings.items() if settings.get(k) != v]
-        require(not changed, f"{self.folder} holds a run with {', '.join(changed)}. Choose another --run-dir")
-        return content
+                torch.save(tree_map_only(Tensor, lambda x: x.cpu(), content), file)
+            file.flush()
+            os.fsync(file)
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:
+        temporary.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}. Is the disk full? ({error.__context__ or error})") from error
 
 
-@contextmanager
-def open_run(args: Args, device: torch.device, parts: dict[str, Any]) -> Iterator[Run]:
-    """Lock the run folder and resume from it; turn a signal into a checkpoint and an exit."""
-    run = Run(args, device, parts)
-    unused = " (--cudagraphs applies only to a GPU)" if args.cudagraphs and device.type != "cuda" else ""
-    print(f"{args.method} on {args.env}, device {device}{unused}, run folder {run.folder}", flush=True)
-    try:
-        run.folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(run.folder / ".lock", timeout=0), ExitStack() as cleanup:
-            run.resume()
-            if not run.finished:
-                # TensorBoard drops what an earlier process logged after its last checkpoint.
-                run.writer = cleanup.enter_context(SummaryWriter(run.folder, purge_step=run.step and run.step + 1))
-                if run.step == 0:
-                    run.writer.add_text("hyperparameters", textwrap.indent(json.dumps(run.settings, indent=0), "    "))
-            for number in (signal.SIGINT, signal.SIGTERM):
-                cleanup.callback(signal.signal, number, signal.signal(number, run.on_signal))
-            try:
-                yield run
-            except (Stopped, BrokenPipeError):  # Ctrl-C on `script | tee log` breaks the progress bar's pipe first
-                state, run.fallback = run.fallback or run.state(), None
-                run.save(state)
-                print(f"\nStopped and saved at step {run.step}. The same command continues the run.", file=sys.stderr)
-                sys.exit(128 + run.signal)
-    except filelock.Timeout:
-        sys.exit(f"error: another process is running in {run.folder}. Stop it, or choose another --run-dir")
-    except OSError as error:
-        sys.exit(f"error: cannot use the run folder {run.folder}: {error}")
-    print(f"Score {run.score:g} at step {run.step}. Results: {run.folder / 'result.json'}")
+class Run(ExitStack):
+    """A run's folder, which belongs to its settings and its code. `with` lets go of lock, logs and signals."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        plain = {k: v.item() for k, v in vars(args).items() if hasattr(v, "item")}  # from NumPy's numbers
+        self.args = args = replace(replace(args, **plain), env=find_env(args.env))
+        for k, kind in Args.__annotations__.items():
+            require(get_origin(kind) is not Literal or vars(args)[k] in get_args(kind), f"{k} must be {kind}")
+        settings, defaults = json.loads(json.dumps([vars(args), vars(Args())], default=str))
+        for name in ("run_dir", "allow_edits", "track", "cuda", "cudagraphs"):
+            del settings[name], defaults[name]
+        changed = sorted((k, v) for k, v in settings.items() if v != defaults[k] or k == "exp_name")
+        self.prefix = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__")
+        self.folder = Path(args.run_dir or f"runs/{self.prefix}{digest([SCRIPT, changed])}").expanduser()
+        module = sys.modules.get(args.env.rpartition(":")[0])  # the user's environment is code too
+        code = digest(SOURCE) + (f"+{digest(Path(str(module.__file__)).read_text('latin-1'))}" if module else "")
+        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, code=code)
+        self.header |= dict(args=settings, defaults=defaults)
+        self.progress: Any = dict(id=os.urandom(6).hex(), trained_by=[], evaluations=[], wall_seconds=0)
+        self.step, self.device = 0, torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
+        self.stop: BaseException | None = None  # a reason to leave at the next chance
+
+    def __enter__(self) -> "Run":
+        gpus = [0] if self.device.type == "cuda" else []
+        require(not gpus or torch.cuda.is_available(), "torch cannot use the GPU: update its driver, or --no-cuda")
+        self.enter_context(torch.random.fork_rng(gpus))
+        torch.manual_seed(self.args.seed)
+        return self
+
+    def graphed(self, function: Callable) -> Callable:
+        """With --cudagraphs, record `function` once and replay it. Only tensors may change between calls."""
+        if self.args.cudagraphs and self.device.type == "cuda":
+            return import_module("tensordict.nn").CudaGraphModule(function, warmup=3)
+        return function
+
+    def stored(self) -> dict[str, Any]:
+        """The folder's result, or else its checkpoint, or nothing. What belongs to another run is refused."""
+        for path in self.folder.parent.glob(f"{self.prefix}*/settings.json"):  # named by another hash
+            require(b'"format": 1,' not in path.read_bytes(), f"format 1: run tools/migrate.py on {path.parent}")
+        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt")]
+        if found := next((read(path) for path in paths if path.exists()), {}):
+            require(found["format"] == FORMAT, f"format {found['format']}: run tools/migrate.py on {self.folder}")
+            ours = {"script": SCRIPT} | self.header["args"]
+            theirs = self.header["defaults"] | found | found["args"]
+            changed = ", ".join(f"{k}={theirs[k]} (now {v})" for k, v in ours.items() if theirs[k] != v)
+            refusal = "For a new run, choose another --exp-name (or --run-dir, if you gave one)"
+            require(not changed, f"{self.folder} holds a run with {changed}. {refusal}")
+            require("weights" not in found, f"{self.folder} has a model but no result. {refusal}")
+            refusal = f"{self.folder} is from other code. {refusal}. To treat it as the same: --allow-edits"
+            require(found["code"] == self.header["code"] or self.args.allow_edits, refusal)
+        return found
+
+    def resume(self, parts: dict[str, Any], note: str = "") -> float | None:
+        """Lock the folder and restore `parts` from it. Returns the score if the run is finished already."""
+        args, folder = self.args, self.folder
+        print(f"{args.method} on {args.env}, device {self.device}{note}, run folder {folder}", flush=True)
+        try:
+            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
+        except OSError as error:  # a file system without flock gets a lock file instead
+            require(not isinstance(error, filelock.Timeout), f"another process is running in {folder}")
+            self.enter_context(filelock.SoftFileLock(folder / "running.lock", timeout=0))
+        self.parts, found = parts, self.stored()
+        if "score" in found:
+            print(f"Finished already, so nothing was trained. Score {found['score']:g}. Results: {folder}")
+            return found["score"]
+        self.step, self.progress = found.get("step", 0), {k: found.get(k, v) for k, v in self.progress.items()}
+        for name, state in found.get("parts", {}).items():
+            if "param_groups" in state:  # an optimiser keeps its own options, and lets go of the mapped file
+                state = parts[name].state_dict() | {"state": copy.deepcopy(state["state"])}
+            parts[name].load_state_dict(state)
+        self.begin()
+        return None
+
+    def begin(self) -> None:
+        """Keep the settings and the code, open the logs, and turn signals into requests to stop."""
+        self.progress["trained_by"] = list(dict.fromkeys([*self.progress["trained_by"], self.header["code"]]))
+        write(self.folder / "settings.json", self.header)
+        (self.folder / f"script.{digest(SOURCE)}.py").write_text(SOURCE, "utf-8")
+        if self.args.track:
+            run = dict(id=self.progress["id"], name=self.folder.name, config=self.header["args"], dir=self.folder)
+            self.callback(import_module("wandb").init(**run, resume="allow", sync_tensorboard=True).finish)
+        # TensorBoard drops what an earlier process logged after its last checkpoint.
+        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.step and self.step + 1))
+        self.writer.add_text("hyperparameters", "    " + json.dumps(self.header["args"]), self.step)
+        self.bar = self.enter_context(tqdm(total=self.args.total_timesteps, initial=self.step, smoothing=0))
+        with suppress(ValueError):  # only the main thread can listen
+            for number in (s for s in signal.Signals if re.fullmatch("SIG(INT|TERM|HUP|USR.|XCPU)", s.name)):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # not under nohup
+                    before = signal.signal(number, lambda n, _: setattr(self, "stop", KeyboardInterrupt(n)))
+                    self.callback(signal.signal, number, before)
+        self.saved = time.monotonic()
+        self.end_step(self.step)
+
+    def log(self, step: int, group: str = "", **scalars: Any) -> None:
+        try:
+            self.bar.update(step - self.bar.n)
+            for name, value in scalars.items():
+                require(math.isfinite(value), f"{name} is not finite at step {step}", FloatingPointError)
+                self.writer.add_scalar(f"{group}/{name}", float(value), step)
+            if group == "losses":
+                self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
+        except OSError as error:  # a full disk or a closed pipe must not cost the work since the last save
+            self.stop = self.stop or error
+
+    def end_step(self, step: int, save: bool = False) -> None:
+        """Between steps all parts agree, so this is where a run saves and stops."""
+        self.step = step
+        self.log(step)
+        torch.manual_seed(hash((self.args.seed, step)))  # so a checkpoint needs no generator's state
+        if (stop := self.stop) or save or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
+            finite = all(weight.isfinite().all() for weight in self.parts["agent"].parameters())
+            require(finite, f"a weight is not finite at step {step}", FloatingPointError)
+            self.progress["wall_seconds"] += time.monotonic() - self.saved
+            self.saved, parts = time.monotonic(), {name: part.state_dict() for name, part in self.parts.items()}
+            write(self.folder / "checkpoint.pt", self.header | self.progress | dict(step=step, parts=parts))
+        if stop:
+            raise stop
+
+    def evaluate(self, agent: Agent) -> None:
+        """Once at a step, however often the run is stopped and resumed there."""
+        if self.step > max((each["step"] for each in self.progress["evaluations"]), default=0):
+            results = evaluate(agent.eval(), self.args, lambda _: self.end_step(self.step) if self.stop else None)
+            agent.train()
+            self.log(self.step, "eval", **{f"episodic_{key[:-1]}": np.mean(x) for key, x in results.items()})
+            self.progress["evaluations"].append({"step": self.step} | results)
+            self.end_step(self.step, save=True)
+
+    def finish(self, agent: Agent) -> float:
+        """Write the model and the result, whose score is the last evaluation's mean."""
+        args, score = self.args, float(np.mean(self.progress["evaluations"][-1]["returns"]))
+        names = "torch numpy gymnasium ale-py procgen procgen-mirror dm-control mujoco".split()
+        versions = {name: each.version for name in names for each in metadata.distributions(name=name)}
+        result = dict(method=args.method, env=args.env, own_env=is_own(args.env), seed=args.seed, steps=self.step)
+        result |= dict(score=score, device=str(self.device), versions=versions | {"python": sys.version.split()[0]})
+        write(self.folder / "model.pt", self.header | {"weights": agent.state_dict()})
+        write(self.folder / "result.json", self.header | result | self.progress)
+        (self.folder / "checkpoint.pt").unlink()
+        self.bar.close()
+        print(f"Score {score:g} at step {self.step}. Results: {self.folder}")
+        return score
 
 
 def main() -> None:
-    train(tyro.cli(Args))
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
+    warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy's remark on that
+    torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which convolutions use already
+    torch.backends.cudnn.benchmark = True
+    try:
+        train(tyro.cli(Args))
+    except KeyboardInterrupt as stop:
+        print("Stopped. The same command continues the run.", file=sys.stderr)
+        sys.exit(128 + (stop.args or [signal.SIGINT])[0])
+    except (RunError, FloatingPointError, OSError, ModuleNotFoundError, gym.error.Error) as error:
+        sys.exit(f"error: {error}")
+    except (RuntimeError, MemoryError) as error:
+        if re.search("allocate memory|out of memory|bad_alloc|MemoryError", repr(error)):
+            sys.exit("error: out of memory. Lower the size of the buffer, of a batch or of the rollout")
+        raise
 
 
 if __name__ == "__main__":

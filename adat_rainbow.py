@@ -1,3 +1,8 @@
+# /// script
+# requires-python = ">=3.10"
+# dependencies = ["torch>=2.11", "gymnasium>=1.4", "ale-py>=0.11", "opencv-python-headless>=4.10",
+#                 "tyro>=1.0", "tensorboard>=2.21", "tqdm>=4.66", "filelock>=3.32"]
+# ///
 """ADAT + Data-Efficient Rainbow (DER) on Atari 100k.
 
 A reward says little about which pixels matter. The agent's own actions say more: two states in which it
@@ -11,110 +16,84 @@ PLoS ONE 17(3), 2022. https://doi.org/10.1371/journal.pone.0265456
 
     python adat_rainbow.py --env ms_pacman              # the paper's setting, ADAT+
     python adat_rainbow.py --env ms_pacman --aux none   # its base, DER
-    python adat_rainbow.py --env pong --seed 2 --aux curl --no-unbiased-sampling
 
 Shapes: N samples, C channels (stacked frames), H x W pixels, D features, A actions, Z atoms.
 """
 
 import copy
-import difflib
-import hashlib
 import json
 import math
 import os
-import platform
 import re
 import signal
 import sys
-import textwrap
 import time
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import partial
-from importlib import metadata
+from hashlib import sha256
+from importlib import import_module, metadata
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, get_args, get_origin
+from zipfile import ZipFile
 
-try:
-    import filelock
-    import numpy as np
-    import torch
-    import torch.nn.functional as F
-    import tyro
-    from torch import Tensor, nn
-    from torch.utils.tensorboard import SummaryWriter
-    from tqdm import tqdm
-except ImportError as error:
-    sys.exit(f"error: {error}. Run: pip install torch numpy tyro tqdm tensorboard filelock")
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
-SCRIPT = "adat_rainbow"
+SCRIPT = "adat_rainbow"  # tells the tools what kind of agent this is, so a copy keeps it
 
 
 @dataclass
 class Args:
-    """Train DER + ADAT on an Atari game. The defaults are the paper's; the same command again continues a run."""
+    """The defaults are the paper's. The same command again continues a run."""
 
-    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "ms_pacman"
-    """an Atari game; however it is spelt, the protocol is Atari 100k's"""
-    seed: int = 1
-    """seeds the weights, the sampling and the games' no-ops"""
-    exp_name: str = SCRIPT
-    """a name for the experiment, part of the run folder's"""
-    run_dir: Path | None = None
-    """the run folder; by default one under runs/, named after the settings"""
-    cuda: bool = True
-    """train on a GPU if there is one"""
-    cudagraphs: bool = False
-    """on a GPU, replay acting and updates as CUDA graphs"""
-    total_timesteps: int = 100_000
-    """the budget in agent steps (4 frames each)"""
-    eval_frequency: int = 50_000
-    """agent steps between evaluations; there is always one at the end"""
-    eval_episodes: int = 10
-    """whole games in an evaluation"""
+    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "ms_pacman"  # a game, or a Gymnasium id
+    seed: int = 1  # of the weights, the sampling and the episodes
+    exp_name: str = Path(__file__).stem  # a name for the experiment, part of the run folder's
+    run_dir: Path | None = None  # the run folder; by default one under runs/, named after the settings
+    allow_edits: bool = False  # continue a run although the code has changed since
+    track: bool = False  # log to Weights & Biases too
+    cuda: bool = True  # train on a GPU if there is one
+    cudagraphs: bool = False  # on a GPU, replay acting and updates as CUDA graphs
+    total_timesteps: int = 100_000  # the budget in agent steps (4 frames each on Atari)
+    eval_frequency: int = 50_000  # agent steps between evaluations; there is always one at the end
+    eval_episodes: int = 10  # whole games in an evaluation
+    sticky_actions: bool = False  # Atari repeats the previous action in a quarter of the frames
+    whole_frame: bool = False  # read all 84x84 pixels of Atari, and not the papers' top left 75x75
 
-    aux: Literal["adat", "curl", "none"] = "adat"
-    """the auxiliary loss"""
-    aux_coef: float = 1.0
-    """weight of the auxiliary loss"""
-    unbiased_sampling: bool = True
-    """the auxiliary batch is the newer half of twice as many uniform draws"""
-    key_tau: float = 0.001
-    """tau = 1 - m: how far the key encoder moves towards the query encoder at each update"""
-    translate_rl: bool = False
-    """the TD loss sees randomly translated frames too, and acting centred ones"""
+    aux: Literal["adat", "curl", "none"] = "adat"  # the auxiliary loss
+    aux_coef: float = 1.0  # its weight
+    unbiased_sampling: bool = True  # its batch is the newer half of twice as many uniform draws
+    key_tau: float = 0.001  # 1 - m: how far the key encoder moves towards the query encoder in an update
+    translate_rl: bool = False  # the TD loss sees randomly translated frames too, and acting centred ones
 
-    buffer_size: int = 100_000
-    """agent steps that replay holds"""
-    learning_starts: int = 1_600
-    """the agent step of the first update, if replay has a whole n-step return by then"""
-    batch_size: int = 32
-    """N: samples in an update"""
-    n_step: int = 20
-    """n: rewards summed before the bootstrap"""
-    gamma: float = 0.99
-    """gamma: the discount"""
-    learning_rate: float = 1e-4
-    """Adam's learning rate"""
-    max_grad_norm: float = 10.0
-    """gradients are clipped to this norm"""
-    target_network_frequency: int = 2_000
-    """agent steps between copies to the target network"""
-    priority_exponent: float = 0.5
-    """omega: a step is sampled in proportion to its TD loss to this power"""
-    priority_beta: float = 0.4
-    """beta: the importance weights' exponent at the first update; it rises to 1"""
+    buffer_size: int = 100_000  # frames that replay holds: one a step, and one more an episode
+    learning_starts: int = 1_600  # the agent step of the first update
+    batch_size: int = 32  # N: samples in an update
+    n_step: int = 20  # n: rewards summed before the bootstrap
+    gamma: float = 0.99  # the discount
+    learning_rate: float = 1e-4  # Adam's
+    max_grad_norm: float = 10.0  # gradients are clipped to this norm
+    target_network_frequency: int = 2_000  # agent steps between copies to the target network
+    priority_exponent: float = 0.5  # omega: a step is drawn in proportion to its TD loss to this power
+    priority_beta: float = 0.4  # the importance weights' exponent at the first update; it rises to 1
 
     def __post_init__(self) -> None:
-        require_range(self, "seed", 0, 2**32 - 1)
-        require_range(self, "total_timesteps eval_frequency eval_episodes n_step target_network_frequency", 1)
-        require_range(self, "batch_size", 2)
-        require_range(self, "aux_coef learning_starts", 0)
-        require_range(self, "learning_rate max_grad_norm", 1e-12)
-        require_range(self, "key_tau gamma priority_exponent priority_beta", 0, 1)
-        require(self.buffer_size >= self.batch_size, f"--buffer-size must be at least --batch-size, {self.batch_size}")
+        check_flags(self, "total_timesteps eval_frequency eval_episodes n_step target_network_frequency", 1)
+        check_flags(self, "batch_size buffer_size", 2)
+        check_flags(self, "seed aux_coef learning_starts learning_rate max_grad_norm", 0)
+        check_flags(self, "key_tau gamma priority_exponent priority_beta", 0, 1)
 
     @property
     def method(self) -> str:
@@ -123,14 +102,11 @@ class Args:
         return self.aux.upper() + ("+" if self.unbiased_sampling else "")
 
 
-# ---- The paper's idea: ADAT ----
+# ---- The paper's idea: ADAT. Each update adds adat_loss(*contrast(obs), actions) on a batch of its own ----
 
 
 def random_translate(images: Tensor, pad: int = 8, offsets: Tensor | None = None) -> Tensor:
-    """Paste each image on a black canvas: [N, C, H, W] -> [N, C, H + pad, W + pad].
-
-    `offsets` [N, 2] are the rows and columns of the top left corners, by default uniform in 0..pad.
-    """
+    """Paste each image on a black canvas, at `offsets` [N, 2] or at random: -> [N, C, H + pad, W + pad]."""
     n, _, h, w = images.shape
     if offsets is None:
         offsets = torch.randint(pad + 1, (n, 2), device=images.device)
@@ -146,29 +122,19 @@ def adat_loss(queries: Tensor, keys: Tensor, actions: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, same_action.to(logits.dtype))
 
 
-def unbiased_sample(size: Tensor, batch_size: int) -> Tensor:
-    """Unbiased Sampling: the newest N of 2N uniform draws from 0 (the oldest) to `size` - 1."""
-    draws = torch.rand(2 * batch_size, dtype=torch.float64, device=size.device) * size
-    return draws.long().topk(batch_size).values
-
-
-def curl_loss(queries: Tensor, keys: Tensor) -> Tensor:
-    """The baseline, InfoNCE (Equation 3): a query's only positive is the key of its own state."""
-    return F.cross_entropy(queries @ keys.T, torch.arange(len(keys), device=keys.device))
-
-
 class Contrast(nn.Module):
     """Makes queries and keys, whose product is the bilinear similarity q'Wk of Equation 2."""
 
-    def __init__(self, encoder: nn.Module, dim: int) -> None:
+    def __init__(self, encoder: nn.Module, dim: int, augment: Callable = random_translate) -> None:
         super().__init__()
+        self.augment = augment  # for an encoder of fixed input size, pass one that keeps the size
         self.query_encoder = encoder  # shared with the agent: this is how ADAT reaches the policy
         self.key_encoder = copy.deepcopy(encoder).requires_grad_(False)
         self.W = nn.Parameter(torch.randn(dim, dim) / dim)  # small, so that logits start near 0
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        queries = self.query_encoder(random_translate(obs)) @ self.W  # [N, D]
-        keys = self.key_encoder(random_translate(obs))  # [N, D], of another translation
+        queries = self.query_encoder(self.augment(obs)) @ self.W  # [N, D]
+        keys = self.key_encoder(self.augment(obs))  # [N, D], of another view
         return queries, keys
 
     @torch.no_grad()
@@ -178,114 +144,83 @@ class Contrast(nn.Module):
             key.lerp_(query, tau)
 
 
-@torch.no_grad()
-def adat_diagnostics(queries: Tensor, keys: Tensor, actions: Tensor) -> dict[str, Tensor]:
-    """The loss over pairs of different samples, and the least that it could be without looking at them."""
-    same_action = (actions[:, None] == actions[None, :]).to(queries.dtype)
-    losses = F.binary_cross_entropy_with_logits(queries @ keys.T, same_action, reduction="none")
-    n = len(actions)
-    rate = (same_action.sum() - n) / (n * n - n)
-    return {
-        "adat_off_diagonal": (losses.sum() - losses.diagonal().sum()) / (n * n - n),
-        "adat_base_rate_entropy": -torch.xlogy(rate, rate) - torch.xlogy(1 - rate, 1 - rate),
-    }
+def curl_loss(queries: Tensor, keys: Tensor) -> Tensor:
+    """The baseline, InfoNCE (Equation 3): a query's only positive is the key of its own state."""
+    return F.cross_entropy(queries @ keys.T, torch.arange(len(keys), device=keys.device))
 
 
-@torch.no_grad()
-def saliency_map(value_fn: Callable[[Tensor], Tensor], obs: Tensor, patch: int = 5) -> Tensor:
-    """Equation 5: half the squared change in value when a patch at each pixel is black. [C, H, W] -> [H, W]."""
-    _, h, w = obs.shape
-    pixels = torch.arange(max(h, w), device=obs.device)
-    corners = pixels[:, None] - patch // 2
-    covers = (corners <= pixels) & (pixels < corners + patch)  # [centre, pixel], along either axis
-    values = []
-    for row in range(h):
-        masks = covers[row, :h, None] & covers[:w, None, None, :w]  # [W, 1, H, W], one for each column
-        values.append(value_fn(obs * ~masks))
-    return 0.5 * (torch.stack(values) - value_fn(obs[None])) ** 2
+def unbiased_sample(size: Tensor, batch_size: int) -> Tensor:
+    """Unbiased Sampling: the newest N of 2N uniform draws from 0 (the oldest) to `size` - 1."""
+    draws = torch.rand(2 * batch_size, dtype=torch.float64, device=size.device) * size
+    return draws.long().topk(batch_size).values
+
+
+def adat_batch(replay: "Replay", n: int, unbiased: bool) -> tuple[Tensor, Tensor]:
+    """States and the actions taken in them, drawn by age and with no regard to priority."""
+    counts = (replay.priorities > 0).cumsum(0)  # of steps, up to each slot
+    size, oldest = counts[-1], counts.gather(0, replay.newest)
+    positions = unbiased_sample(size, n) if unbiased else torch.randint(2**62, (n,), device=size.device) % size
+    slots = torch.searchsorted(counts, (oldest + positions) % size + 1)
+    return replay.observations(slots), replay.actions[slots]
 
 
 # ---- Rainbow ----
 
+STACK = 4  # frames in an observation
+ATOMS = 51
+
 
 def project_distribution(next_probs: Tensor, returns: Tensor, discounts: Tensor, support: Tensor) -> Tensor:
-    """The distribution of return + discount * z, moved back onto the evenly spaced atoms z (Bellemare et al. 2017).
-
-    `next_probs` is [N, Z]; `returns` and `discounts` are [N], and a discount of 0 is a terminal.
-    """
+    """The distribution [N, Z] of return + discount * z, moved back onto the atoms z (Bellemare et al. 2017)."""
     moved = (returns[:, None] + discounts[:, None] * support).clamp(support[0], support[-1])  # Tz, [N, Z]
-    last = len(support) - 1
-    position = (moved - support[0]) / (support[-1] - support[0]) * last  # in atoms
-    below = position.long().clamp(0, last - 1)
+    position = (moved - support[0]) / (support[-1] - support[0]) * (len(support) - 1)  # in atoms
+    below = position.long().clamp(0, len(support) - 2)
     upper_share = position - below  # each Tz splits its mass between its two neighbours, by nearness
     projected = torch.zeros_like(next_probs).scatter_add(1, below, next_probs * (1 - upper_share))
     return projected.scatter_add(1, below + 1, next_probs * upper_share)
 
 
-# ---- Networks ----
-
-STACK = 4
-FEATURES = 576
-ATOMS = 51
-
-
 class Encoder(nn.Module):
-    """Conv2d(4, 32, 5, stride=5), ReLU, Conv2d(32, 64, 5, stride=5), ReLU: pixels in 0..255 [N, 4, H, W] -> [N, 576].
+    """Pixels in 0..255 [N, C, H, W] -> [N, D], from the top left `reach` x `reach` of them."""
 
-    The windows do not overlap, so each convolution is a linear layer over patches, which a CPU trains faster.
-    They reach only the top left 75x75 pixels, of an 84- or a 92-pixel image alike, as in both papers.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, channels: int, reach: int) -> None:
         super().__init__()
-        self.conv1 = nn.Linear(5 * 5 * STACK, 32)
-        self.conv2 = nn.Linear(5 * 5 * 32, 64)
+        self.reach, self.features = reach, 64 * (reach // 25) ** 2
+        self.conv1, self.conv2 = nn.Conv2d(channels, 32, 5, stride=5), nn.Conv2d(32, 64, 5, stride=5)
 
     def forward(self, obs: Tensor) -> Tensor:
-        pixels = torch.stack(obs[:, :, :75, :75].unbind(1), dim=3)  # [N, 75, 75, C]
-        # Along either axis, 75 = 3 windows of conv2 x 5 windows of conv1 x 5 pixels. Pair the axes up at each level.
-        patches = pixels.view(-1, 3, 5, 5, 3, 5, 5 * STACK).permute(0, 1, 4, 2, 5, 3, 6).reshape(-1, 5 * 5 * STACK)
-        x = F.linear(patches.float(), self.conv1.weight / 255, self.conv1.bias).relu_()  # [N * 9 * 25, 32]
-        return self.conv2(x.view(-1, 5 * 5 * 32)).relu_().view(-1, FEATURES)
+        x = F.pad(obs, [0, self.reach - obs.shape[3], 0, self.reach - obs.shape[2]])  # cuts, or adds black
+        x = x.contiguous(memory_format=torch.channels_last) / 255  # the fastest layout
+        return self.conv2(self.conv1(x).relu_()).relu_().flatten(1)
 
 
 class NoisyLinear(nn.Module):
     """A linear layer with learnt, factorised noise on its weights (Fortunato et al. 2018); none in eval mode."""
-
-    noise_in: Tensor
-    noise_out: Tensor
 
     def __init__(self, inputs: int, outputs: int, sigma0: float = 0.1) -> None:
         super().__init__()
         self.mean = nn.Linear(inputs, outputs)
         self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma0 / math.sqrt(inputs)))
         self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma0 / math.sqrt(inputs)))
-        self.register_buffer("noise_in", torch.zeros(inputs), persistent=False)
-        self.register_buffer("noise_out", torch.zeros(outputs), persistent=False)
-
-    def redraw_noise(self) -> None:
-        for noise in (self.noise_in, self.noise_out):
-            torch.copysign(noise.normal_().abs().sqrt(), noise, out=noise)  # f(x) = sign(x) sqrt|x|
+        self.noise_in = nn.Buffer(torch.zeros(inputs), persistent=False)
+        self.noise_out = nn.Buffer(torch.zeros(outputs), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return self.mean(x)
         weight = torch.addcmul(self.mean.weight, self.weight_sigma, torch.outer(self.noise_out, self.noise_in))
-        return F.linear(x, weight, torch.addcmul(self.mean.bias, self.bias_sigma, self.noise_out))
+        return F.linear(x, weight, self.mean.bias + self.bias_sigma * self.noise_out)
 
 
 class QNetwork(nn.Module):
-    """For each action, log-probabilities of the returns in `support`: [N, 4, H, W] -> [N, A, Z]."""
+    """For each action, log-probabilities of the returns in `support`: [N, C, H, W] -> [N, A, Z]."""
 
-    support: Tensor
-
-    def __init__(self, num_actions: int) -> None:
+    def __init__(self, encoder: Encoder, num_actions: int) -> None:
         super().__init__()
-        self.encoder = Encoder()
-        self.value = nn.Sequential(NoisyLinear(FEATURES, 256), nn.ReLU(), NoisyLinear(256, ATOMS))
-        self.advantage = nn.Sequential(NoisyLinear(FEATURES, 256), nn.ReLU(), NoisyLinear(256, num_actions * ATOMS))
-        self.register_buffer("support", torch.linspace(-10, 10, ATOMS), persistent=False)
-        self.noisy = [layer for layer in self.modules() if isinstance(layer, NoisyLinear)]
+        self.encoder, d = encoder, encoder.features
+        self.value = nn.Sequential(NoisyLinear(d, 256), nn.ReLU(), NoisyLinear(256, ATOMS))
+        self.advantage = nn.Sequential(NoisyLinear(d, 256), nn.ReLU(), NoisyLinear(256, num_actions * ATOMS))
+        self.support = nn.Buffer(torch.linspace(-10, 10, ATOMS), persistent=False)
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.encoder(obs)
@@ -297,199 +232,213 @@ class QNetwork(nn.Module):
         return log_probs.exp() @ self.support
 
     def redraw_noise(self) -> None:
-        for layer in self.noisy:
-            layer.redraw_noise()
+        for noise in [*self.value.buffers(), *self.advantage.buffers()]:
+            torch.copysign(noise.normal_().abs().sqrt(), noise, out=noise)  # f(x) = sign(x) sqrt|x|
 
 
-# ---- Replay and environment ----
+class Replay(nn.Module):
+    """Prioritised n-step replay (Schaul et al. 2016): a ring of slots, each a frame and the step taken from it.
 
-FRAME_SKIP = 4
-MAX_FRAMES = 108_000
+    A slot of priority 0 is never drawn: an episode's last frame, or a step that still waits for its n rewards.
+    """
 
+    def __init__(self, args: Args, obs_shape: Any) -> None:
+        super().__init__()
+        self.args, (channels, h, w) = args, obs_shape
+        self.capacity = size = min(args.buffer_size, 2 * args.total_timesteps) + args.n_step + STACK
+        self.frames = nn.Buffer(torch.zeros(size, channels // STACK, h, w, dtype=torch.uint8))
+        self.ages = nn.Buffer(torch.zeros(size, dtype=torch.long))  # earlier frames of the same episode
+        self.actions = nn.Buffer(torch.zeros(size, dtype=torch.long))
+        self.returns = nn.Buffer(torch.zeros(size))  # of the next n steps, or fewer if the life or episode ends
+        self.discounts = nn.Buffer(torch.zeros(size))  # of the bootstrap after those
+        self.next_slots = nn.Buffer(torch.zeros(size, dtype=torch.long))  # to bootstrap from
+        self.priorities = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.max_priority = nn.Buffer(torch.ones((), dtype=torch.float64))
+        self.newest = nn.Buffer(torch.zeros(1, dtype=torch.long))  # `slot`, where a GPU can read it
+        self.slot, self.waiting = -1, list[float]()  # the newest frame's; the rewards of the steps that wait
 
-class Step(NamedTuple):
-    obs: np.ndarray  # [4, 84, 84], the oldest frame first
-    action: int
-    reward: float  # raw
-    next_obs: np.ndarray
-    terminal: bool  # a life was lost, or the game: nothing to bootstrap from
-    last: bool  # the game is over, or out of time
+    def start_episode(self, obs: Tensor) -> None:
+        self.release(keep=0, terminal=False)  # a time limit keeps the bootstrap
+        self.add_frame(obs, age=0)
 
+    def add(self, action: int, reward: float, next_obs: Tensor, terminal: bool) -> None:
+        self.actions[self.slot].fill_(action)  # unlike an assignment, this does not wait for a GPU
+        self.waiting.append(min(max(reward, -1.0), 1.0))
+        self.add_frame(next_obs, age=self.ages[self.slot] + 1)
+        self.release(keep=0 if terminal else self.args.n_step - 1, terminal=terminal)
 
-class Batch(NamedTuple):
-    obs: Tensor
-    actions: Tensor
-    returns: Tensor  # the next n clipped rewards, discounted; fewer where the life or the time ends first
-    discounts: Tensor  # of the bootstrap from next_obs
-    next_obs: Tensor
-    weights: Tensor  # for importance sampling
+    def add_frame(self, obs: Tensor, age: Tensor | int) -> None:
+        self.slot = (self.slot + 1) % self.capacity
+        self.frames[self.slot] = obs.chunk(STACK)[-1]
+        self.ages[self.slot].fill_(age)
+        self.newest.fill_(self.slot)
+        self.priorities[(self.slot + STACK - 1) % self.capacity].fill_(0)  # its stack has just lost a frame
 
-
-class Replay:
-    """Prioritised n-step replay (Schaul et al. 2016). It stores each frame once; a stack is four frame numbers."""
-
-    def __init__(self, args: Args, device: torch.device, time_limit: int = MAX_FRAMES // FRAME_SKIP - 8) -> None:
-        self.args, self.capacity = args, min(args.buffer_size, args.total_timesteps)
-        zeros = partial(allocate, device, "--buffer-size")
-        span = self.capacity + args.n_step + STACK  # a frame a step, and one more for each game that runs out of time
-        self.frames = zeros(span + span // time_limit + 2, 84, 84, dtype=torch.uint8)
-        self.stacks = zeros(self.capacity, 2, STACK, dtype=torch.long)  # of obs and of next_obs
-        self.actions = zeros(self.capacity, dtype=torch.long)
-        self.returns, self.discounts = zeros(self.capacity), zeros(self.capacity)
-        self.priorities = zeros(self.capacity, dtype=torch.float64)  # 0 in unwritten slots
-        self.max_priority = zeros(dtype=torch.float64) + 1
-        self.count = zeros(dtype=torch.long)  # steps_added, on the device, for sampling
-        self.steps_added = self.frames_added = 0
-        self.stack: list[int] = []  # of the present observation; empty between games
-        self.waiting: list[tuple[list[int], int, float]] = []  # stack, action and reward of steps short of n rewards
-
-    def add(self, step: Step) -> None:
-        """A step waits until n rewards have followed it, or its life or game ends. Only then does it get a slot."""
-        self.stack = self.stack or [self.add_frame(step.obs[-1])] * STACK
-        self.waiting.append((self.stack, step.action, max(-1.0, min(step.reward, 1.0))))
-        if not (step.last and step.terminal):  # nothing reads the frame after a game over
-            self.stack = [*self.stack[1:], self.add_frame(step.next_obs[-1])]
-        while self.waiting and (len(self.waiting) == self.args.n_step or step.terminal or step.last):
-            slot, gamma = self.steps_added % self.capacity, self.args.gamma
-            self.returns[slot] = sum(gamma**k * reward for k, (_, _, reward) in enumerate(self.waiting))
-            self.discounts[slot] = 0 if step.terminal else gamma ** len(self.waiting)
-            stack, action, _ = self.waiting.pop(0)
-            self.stacks[slot], self.actions[slot] = torch.tensor([stack, self.stack]), action
+    def release(self, keep: int, terminal: bool) -> None:
+        """Give all waiting steps but the last `keep` their returns, and the highest priority so far."""
+        while (n := len(self.waiting)) > keep:
+            slot = self.slot - n
+            self.returns[slot].fill_(sum(self.args.gamma**k * reward for k, reward in enumerate(self.waiting)))
+            self.discounts[slot].fill_(0 if terminal else self.args.gamma**n)
+            self.next_slots[slot].fill_(self.slot)
             self.priorities[slot] = self.max_priority
-            self.steps_added += 1
-        self.count.fill_(self.steps_added)
-        if step.last:
-            self.stack = []
+            self.waiting.pop(0)
 
-    def add_frame(self, frame: np.ndarray) -> int:
-        slot = self.frames_added % len(self.frames)
-        self.frames[slot] = torch.from_numpy(frame)
-        self.frames_added += 1
-        return slot
+    def observations(self, slots: Tensor) -> Tensor:
+        """The stack that ends at each slot, [N, C, H, W]. An episode's first frame stands in for earlier ones."""
+        back = torch.arange(STACK - 1, -1, -1, device=slots.device).minimum(self.ages[slots, None])
+        frames = self.frames.index_select(0, (slots[:, None] - back).flatten() % self.capacity)
+        return frames.view(len(slots), -1, *frames.shape[2:])
 
-    def observations(self, stacks: Tensor) -> Tensor:
-        return self.frames.index_select(0, stacks.flatten()).view(-1, STACK, 84, 84)
-
-    def sample(self, beta: Tensor) -> tuple[Tensor, Batch]:
-        """Split the total priority into N equal parts and draw a step from each. Returns their slots too."""
+    def sample(self, beta: Tensor) -> tuple[Tensor, Tensor]:
+        """A slot from each of N equal parts of the total priority, and its importance weight."""
         n, cumulative = self.args.batch_size, self.priorities.cumsum(0)
-        draws = torch.arange(n, device=beta.device) + torch.rand(n, dtype=torch.float64, device=beta.device)
-        slots = torch.searchsorted(cumulative, draws / n * cumulative[-1])
-        slots = slots.minimum(self.count.clamp(max=self.capacity) - 1)  # rounding must not reach an unwritten slot
+        draws = (torch.arange(n, device=beta.device) + torch.rand(n, dtype=torch.float64, device=beta.device)) / n
+        slots = torch.searchsorted(cumulative, draws.clamp(1e-15, 1) * cumulative[-1])
         weights = self.priorities[slots] ** -beta  # w = (size * P)^-beta, whose constants cancel below
-        obs, next_obs = map(self.observations, self.stacks[slots].unbind(1))
-        fields = self.actions[slots], self.returns[slots], self.discounts[slots]
-        return slots, Batch(obs, *fields, next_obs, (weights / weights.max()).float())
+        return slots, (weights / weights.max()).float()
 
     def set_priorities(self, slots: Tensor, td_losses: Tensor) -> None:
-        priorities = td_losses.double().clamp(min=1e-12) ** self.args.priority_exponent
+        priorities = td_losses.nan_to_num().double().clamp(min=1e-12) ** self.args.priority_exponent
         self.priorities[slots] = priorities
         self.max_priority.clamp_(min=priorities.max())
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "args"}
-        return state | {"frames": self.frames[: self.frames_added]}
+    def get_extra_state(self) -> tuple[int, list[float]]:
+        return self.slot, self.waiting
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frames[: len(state["frames"])] = state["frames"]
-        for name, value in state.items():
-            if not isinstance(value, Tensor):
-                setattr(self, name, value)
-            elif name != "frames":
-                getattr(self, name).copy_(value)
+    def set_extra_state(self, state: tuple[int, list[float]]) -> None:
+        self.slot, self.waiting = state
 
 
-def import_atari() -> tuple[Any, Any]:
-    try:
-        import ale_py.roms
-        import cv2
-    except ImportError as error:
-        sys.exit(f"error: {error}. Run: pip install ale-py opencv-python-headless")
+# ---- Environment ----
+
+AFFIXES = "^ale_py|^ale/|noframeskip|deterministic"  # that people write round a game's name
+
+
+def benchmark_envs() -> list[str]:
+    import ale_py
+
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return ale_py, cv2
+    return [spec.kwargs["game"] for spec in gym.registry.values() if spec.namespace == "ALE"]
 
 
-def find_env(name: str) -> str:
-    ale_py, _ = import_atari()
-    bare = re.sub(r"(?i)^ALE/|(NoFrameskip|Deterministic)?(-v\d)?$", "", name.strip())
-    game = match_name(bare, ale_py.roms.get_all_rom_ids())
-    require(ale_py.ALEInterface.isSupportedROM(ale_py.roms.get_rom_path(game)), f"--env: {game} needs two players")
-    return game
+def make_env(args: Args, purpose: str) -> "Episodes":
+    """Atari 100k's protocol: 4 frames a step, 1 to 30 no-ops, grey 84x84 frames, at most 108k frames a game."""
+    if is_own(args.env):
+        env = make_own_env(args.env, gym.spaces.Discrete)
+    else:
+        name, sticky = args.env.title().replace("_", ""), 0.25 if args.sticky_actions else 0.0
+        options: Any = {"frameskip": 1, "repeat_action_probability": sticky, "max_num_frames_per_episode": 0}
+        env = gym.make(f"ale_py:ALE/{name}-v5", obs_type="grayscale", **options)
+        can_wait = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+        env = gym.wrappers.TimeLimit(gym.wrappers.AtariPreprocessing(env, noop_max=30 * can_wait), 27_000)
+    border = 4 if args.whole_frame or is_own(args.env) else 0  # so that no shift pushes a pixel out of sight
+    return Episodes(fit_frames(env, 84, border), STACK, args.seed, purpose)
 
 
-class Env:
-    """Atari 100k's protocol: the minimal action set, no sticky actions, random no-ops, grey 84x84 frames."""
+def lives(env: Any) -> int:
+    return env.unwrapped.ale.lives() if hasattr(env.unwrapped, "ale") else 0
 
-    def __init__(self, game: str, seed: int, purpose: str) -> None:
-        ale_py, cv2 = import_atari()
-        self.rom, self.seed, self.purpose = ale_py.roms.get_rom_path(game), seed, purpose
-        self.shrink = partial(cv2.resize, dsize=(84, 84), interpolation=cv2.INTER_AREA)
-        self.ale = ale_py.ALEInterface()
-        self.ale.setFloat("repeat_action_probability", 0.0)
-        self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
-        self.reset(0)
 
-    def reset(self, episode: int) -> None:
-        """Start game number `episode` from a fresh emulator, so that its number and actions determine it."""
-        seed = make_seeds(self.seed, f"{self.purpose} {episode}", 1)[0]
-        self.ale.setInt("random_seed", seed)
-        self.ale.loadROM(self.rom)
-        self.ale.reset_game()
-        self.action_set = self.ale.getMinimalActionSet()
-        for _ in range(1 + seed % 30):
-            self.ale.act(0)
-        self.screen = self.ale.getScreenGrayscale()
-        self.obs = np.stack([self.shrink(self.screen)] * STACK)
-        self.episode, self.score = episode, 0.0
-        self.actions: list[int] = []
+def make_own_env(name: str, actions: type, repeat: int = 1) -> gym.Env:
+    """Any Gymnasium environment with this kind of actions, seen through its rendering if it gives no image."""
+    env: Any = gym.make(name)
+    advice = "rqdia_drq_dmc.py takes a Box, and adat_rainbow.py and the other two take Discrete"
+    require(isinstance(env.action_space, actions), f"{name} has {type(env.action_space).__name__} actions. {advice}")
+    space = env.observation_space
+    image = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and space.high.max() in (1, 255)
+    if not image:
+        require("rgb_array" in env.metadata["render_modes"], f"{name} has neither images nor rgb_array rendering")
+        env.close()
+        env = gym.make(name, render_mode="rgb_array")
+        env.reset(seed=0)
+        env.render()  # MuJoCo places its camera now, and so not after an unseeded reset
+    if start := getattr(env.action_space, "start", 0):
+        env = gym.wrappers.TransformAction(env, lambda a: a + start, gym.spaces.Discrete(env.action_space.n))
+    env = gym.wrappers.RepeatAction(env, repeat)
+    return env if image else gym.wrappers.AddRenderObservation(env)
 
-    def step(self, action: int) -> Step:
-        obs, lives, reward = self.obs, self.ale.lives(), 0.0
-        for _ in range(FRAME_SKIP):
-            reward += self.ale.act(self.action_set[action])
-            previous, self.screen = self.screen, self.ale.getScreenGrayscale()
-            if self.ale.game_over():
-                break
-        frame = self.shrink(np.maximum(previous, self.screen))  # some sprites are drawn only in every other frame
-        self.obs = np.concatenate([obs[1:], frame[None]])
-        self.score += reward
+
+def fit_frames(env: Any, size: int, border: int) -> gym.Env:
+    """Turn images of any size and layout into square frames [C, H, W] of 0..255, with a black border."""
+    white = env.observation_space.high
+    scale = 255 / float(white.max())
+
+    def fit(image: np.ndarray) -> np.ndarray:
+        x = torch.tensor(np.atleast_3d(image).astype(np.float32)) * scale
+        x = x.permute(2, 0, 1) if x.shape[2] <= max(x.shape[0], 4) else x  # unless channels come first already
+        return F.pad(F.adaptive_avg_pool2d(x, size), [border] * 4).round().byte().numpy()
+
+    return gym.wrappers.TransformObservation(env, fit, gym.spaces.Box(0, 255, fit(white).shape, np.uint8))
+
+
+class Episodes(gym.Wrapper):
+    """Stacks frames, seeds each episode and records its actions. Playing them again resumes the episode."""
+
+    action_space: Any
+
+    def __init__(self, env: Any, stack: int, seed: int, purpose: str) -> None:
+        channels, h, w = env.observation_space.shape
+        env = gym.wrappers.FrameStackObservation(env, stack)
+        super().__init__(gym.wrappers.ReshapeObservation(env, (stack * channels, h, w)))
+        self.entropy, self.episode = [seed, *purpose.encode()], -1  # no two runs or purposes share seeds
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        self.episode += 1
+        rng = np.random.default_rng([*self.entropy, *b" %d" % self.episode])
+        self.seed, self.actions, self.score = int(rng.integers(2**31) if seed is None else seed), list[Any](), 0.0
+        self.obs, info = self.env.reset(seed=self.seed, options=options)
+        return self.obs, info
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
         self.actions.append(action)
-        terminal = self.ale.lives() < lives or self.ale.game_over(with_truncation=False)
-        return Step(obs, action, reward, self.obs, terminal, self.ale.game_over())
+        self.score += float(reward)
+        return self.obs, float(reward), terminated, truncated, info
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episode": self.episode, "actions": self.actions}
+        return dict(episode=self.episode, seed=self.seed, actions=self.actions, obs=torch.tensor(self.obs))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Play the game again. The emulator's own saved state is incomplete: qbert diverges from it."""
-        self.reset(state["episode"])
-        for action in state["actions"]:
-            self.step(action)
-
-
-def observe(env: Env, device: torch.device) -> Tensor:
-    return torch.from_numpy(env.obs)[None].to(device)
+        self.episode = state["episode"] - 1
+        self.reset(seed=state["seed"])
+        ended = any(any(self.step(action)[2:4]) for action in state["actions"])  # terminated or truncated
+        if ended or not np.array_equal(self.obs, state["obs"].numpy()):
+            warnings.warn("the episode cannot be replayed from its seed, so a new one begins", stacklevel=2)
+            self.reset()
 
 
 # ---- Agent and training ----
 
 
+def adat_diagnostics(queries: Tensor, keys: Tensor, actions: Tensor) -> dict[str, Tensor]:
+    """ADAT's loss over pairs of different samples, and the least that it could be without looking at them."""
+    same_action, n = (actions[:, None] == actions[None, :]).float(), len(actions)
+    losses = F.binary_cross_entropy_with_logits(queries @ keys.T, same_action, reduction="none")
+    rate = (same_action.sum() - n) / (n * n - n)
+    return {
+        "adat_off_diagonal": (losses.sum() - losses.diagonal().sum()) / (n * n - n),
+        "adat_base_rate_entropy": torch.special.entr(rate) + torch.special.entr(1 - rate),
+    }
+
+
 class Agent(nn.Module):
-    def __init__(self, args: Args, num_actions: int, device: torch.device) -> None:
+    def __init__(self, args: Args, obs_shape: Any, num_actions: int, device: torch.device) -> None:
         super().__init__()
         self.args, self.device = args, device
-        self.online = QNetwork(num_actions)
+        whole = args.whole_frame or is_own(args.env) or args.translate_rl
+        encoder = Encoder(obs_shape[0], reach=100 if whole else 75)  # 100 holds any augmented frame
+        self.online = QNetwork(encoder, num_actions)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.contrast = None
         if args.aux != "none":  # the projection g of Algorithm 1 follows the Q-network's own encoder
-            self.contrast = Contrast(nn.Sequential(self.online.encoder, nn.Linear(FEATURES, 128)), 128)
-        self.to(device)
+            self.contrast = Contrast(nn.Sequential(encoder, nn.Linear(encoder.features, 128)), 128)
+        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.trained = [p for p in self.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.Adam(self.trained, args.learning_rate, eps=1.5e-4, fused=True)
+        adam = partial(torch.optim.Adam, fused=True, capturable=args.cudagraphs)
+        self.optimizer = adam(self.trained, args.learning_rate, eps=1.5e-4)
 
     def q_values(self, obs: Tensor) -> Tensor:
-        if self.args.translate_rl:
-            obs = F.pad(obs, [4] * 4)  # the middle one of random_translate's offsets
+        obs = F.pad(obs, [4] * 4) if self.args.translate_rl else obs  # the middle one of the translations
         return self.online.q_values(self.online(obs))
 
     @torch.no_grad()
@@ -500,394 +449,332 @@ class Agent(nn.Module):
         return self.q_values(obs).argmax(1)
 
     def update(self, replay: Replay, beta: Tensor) -> dict[str, Tensor]:
-        slots, batch = replay.sample(beta)
-        if self.args.translate_rl:
-            batch = batch._replace(obs=random_translate(batch.obs), next_obs=random_translate(batch.next_obs))
-        self.target.redraw_noise()
-        targets = self.targets(batch)
+        args, (slots, weights) = self.args, replay.sample(beta)
+        obs, next_obs = replay.observations(slots), replay.observations(replay.next_slots[slots])
+        if args.translate_rl:
+            obs, next_obs = random_translate(obs), random_translate(next_obs)
+        rows = torch.arange(len(slots), device=self.device)
 
-        log_probs = self.online(batch.obs)
-        taken = log_probs[torch.arange(len(slots), device=self.device), batch.actions]  # [N, Z]
+        with torch.no_grad():  # double Q: the online network picks the next action, and the target values it
+            self.target.redraw_noise()
+            best = self.online.q_values(self.online(next_obs)).argmax(1)
+            next_probs = self.target(next_obs)[rows, best].exp()
+            returns, discounts = replay.returns[slots], replay.discounts[slots]
+            targets = project_distribution(next_probs, returns, discounts, self.online.support)
+
+        log_probs = self.online(obs)
+        taken = log_probs[rows, replay.actions[slots]]  # [N, Z]
         td_losses = -(targets * taken).sum(1)  # cross-entropy
-        loss = (batch.weights * td_losses).mean()
+        loss = (weights * td_losses).mean()
         logs = {"td_loss": td_losses.mean(), "q_values": self.online.q_values(taken).mean()}
 
-        if self.contrast is not None:
-            obs, actions = self.sample_dictionary(replay)
-            queries, keys = self.contrast(obs)
-            if self.args.aux == "adat":
-                logs |= {"aux_loss": adat_loss(queries, keys, actions)} | adat_diagnostics(queries, keys, actions)
-            else:
-                logs["aux_loss"] = curl_loss(queries, keys)
-            loss = loss + self.args.aux_coef * logs["aux_loss"]
+        if args.aux != "none":
+            states, actions = adat_batch(replay, args.batch_size, args.unbiased_sampling)
+            queries, keys = self.contrast(states)
+            logs["aux_loss"] = adat_loss(queries, keys, actions) if args.aux == "adat" else curl_loss(queries, keys)
+            logs |= adat_diagnostics(queries, keys, actions) if args.aux == "adat" else {}
+            loss = loss + args.aux_coef * logs["aux_loss"]
 
         self.optimizer.zero_grad()
         loss.backward()
-        logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, self.args.max_grad_norm)
+        logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, args.max_grad_norm)
         self.optimizer.step()
-        if self.contrast is not None:
-            self.contrast.update_keys(self.args.key_tau)
+        if args.aux != "none":
+            self.contrast.update_keys(args.key_tau)
         replay.set_priorities(slots, td_losses.detach())
         return {name: value.detach() for name, value in logs.items()}
 
-    def sample_dictionary(self, replay: Replay) -> tuple[Tensor, Tensor]:
-        """States and actions for the auxiliary loss, drawn apart from the TD batch and with no regard to priority."""
-        n, size = self.args.batch_size, replay.count.clamp(max=replay.capacity)
-        if self.args.unbiased_sampling:
-            positions = unbiased_sample(size, n)
-        else:
-            positions = (torch.rand(n, dtype=torch.float64, device=self.device) * size).long()
-        slots = (replay.count - size + positions) % replay.capacity  # once replay has wrapped, slot 0 is not the oldest
-        return replay.observations(replay.stacks[slots, 0]), replay.actions[slots]
 
-    @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
-        """Double Q: the online network picks the next action, and the target network says what it is worth."""
-        best = self.online.q_values(self.online(batch.next_obs)).argmax(1)
-        next_probs = self.target(batch.next_obs)[torch.arange(len(best), device=self.device), best].exp()
-        return project_distribution(next_probs, batch.returns, batch.discounts, self.online.support)
-
-
-def evaluation_action(agent: Agent, env: Env, rng: np.random.Generator) -> int:
-    """Greedy, but for one action in a thousand, which gets a stuck game going again."""
-    return int(rng.integers(len(env.action_set)) if rng.random() < 0.001 else agent.act(observe(env, agent.device)))
-
-
-def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
-    """Raw scores of whole games, with the noise off."""
-    env, rng, returns = Env(args.env, args.seed, "evaluate"), np.random.default_rng(args.seed), []
-    agent.eval()
-    for episode in range(args.eval_episodes):
-        env.reset(episode)
-        while not env.ale.game_over():
-            env.step(evaluation_action(agent, env, rng))
-        returns.append(env.score)
-    agent.train()
+def evaluate(agent: Agent, args: Args, on_step: Callable[[Episodes], Any]) -> dict[str, list[float]]:
+    """Raw scores of whole games. One action in a thousand is random, which gets a stuck game going again."""
+    rng, returns = np.random.default_rng(args.seed), []
+    with make_env(args, "evaluate") as env:
+        for _ in range(args.eval_episodes):
+            obs, done = env.reset()[0], False
+            while not done:
+                on_step(env)
+                greedy = agent.act(torch.as_tensor(obs[None], device=agent.device))
+                action = rng.integers(env.action_space.n) if rng.random() < 0.001 else greedy
+                obs, _, terminated, truncated, _ = env.step(int(action))
+                done = terminated or truncated
+            returns.append(env.score)
     return {"returns": returns}
 
 
 def train(args: Args) -> float:
     """Train, or continue the run with these settings, and return its score."""
-    args = replace(args, env=find_env(args.env))
-    if args.total_timesteps < args.learning_starts:
-        print("warning: the budget ends before --learning-starts, so nothing will be learnt", file=sys.stderr)
-    device = set_up(args)
-    env, replay = Env(args.env, args.seed, "train"), Replay(args, device)
-    agent = Agent(args, len(env.action_set), device)
-    act = graphed(args, device, agent.act)
-    update = graphed(args, device, partial(agent.update, replay), agent.optimizer)
+    with Run(args) as run:
+        env = run.enter_context(make_env(run.args, "train"))
+        args, device, obs_shape = run.args, run.device, env.reset()[0].shape
+        agent = Agent(args, obs_shape, int(env.action_space.n), device)
+        replay = Replay(args, obs_shape).to(device)
+        act, update = run.graphed(agent.act), run.graphed(partial(agent.update, replay))
+        if (score := run.resume(dict(agent=agent, optimizer=agent.optimizer, replay=replay, env=env))) is not None:
+            return score
+        if args.total_timesteps < args.learning_starts:
+            warnings.warn("the budget ends before --learning-starts, so nothing will be learnt", stacklevel=2)
 
-    with open_run(args, device, {"agent": agent, "optimizer": agent.optimizer, "replay": replay, "env": env}) as run:
-        for step in run.steps(partial(evaluate, agent, args), stride=1, log_every=100):
-            played = env.step(int(act(observe(env, device))))
-            replay.add(played)
-            if played.last:
-                run.log_episode(step, env.score, len(env.actions))
-                env.reset(env.episode + 1)
-            if step >= args.learning_starts and replay.steps_added:
-                progress = (step - args.learning_starts) / max(args.total_timesteps - args.learning_starts, 1)
-                beta = args.priority_beta + (1 - args.priority_beta) * progress
-                run.losses = update(torch.full((), beta, device=device))
+        obs = torch.as_tensor(env.obs, device=device)
+        for step in range(run.step + 1, args.total_timesteps + 1):
+            if run.step % args.eval_frequency == 0:
+                run.evaluate(agent)
+
+            if not env.actions:
+                replay.start_episode(obs)
+            action, lives_before = int(act(obs[None])), lives(env)
+            next_obs, reward, terminated, truncated, _ = env.step(action)
+            obs = torch.as_tensor(next_obs, device=device)
+            replay.add(action, reward, obs, terminal=terminated or lives(env) < lives_before)
+            if terminated or truncated:
+                run.log(step, "charts", episodic_return=env.score, episodic_length=len(env.actions))
+                obs = torch.as_tensor(env.reset()[0], device=device)
+
+            if step >= max(args.learning_starts, args.n_step):
+                beta = np.interp(step, [args.learning_starts, args.total_timesteps], [args.priority_beta, 1]).item()
+                losses = update(torch.full((), beta, device=device))
+                if step % 100 == 0:
+                    run.log(step, "losses", **losses)
             if step % args.target_network_frequency == 0:
                 agent.target.load_state_dict(agent.online.state_dict())
-    return run.score
+            run.end_step(step)
+
+        run.evaluate(agent)
+        return run.finish(agent)
 
 
 # ---- Plumbing, the same in all four scripts: nothing below is about the algorithm ----
 
-FORMAT = 1  # of the files in a run folder
+FORMAT = 2  # of the files in a run folder
+SOURCE = Path(__file__).read_text("utf-8")  # read now, since the file may be edited while it runs
 CHECKPOINT_SECONDS = 300
-PACKAGES = ["torch", "numpy", "ale-py", "procgen", "procgen-mirror", "dm-control", "mujoco"]
 
 
-def require(condition: object, message: str) -> None:
+class RunError(Exception):
+    """A fault that the user can mend."""
+
+
+def require(condition: object, message: str, kind: type[Exception] = RunError) -> None:
     if not condition:
-        sys.exit(f"error: {message}")
+        raise kind(message)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def require_range(args: Args, names: str, low: float, high: float = math.inf) -> None:
-    allowed = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
+def check_flags(args: Args, names: str, low: float, high: float = math.inf) -> None:
     for name in names.split():
-        value = getattr(args, name)
-        require(low <= value <= high and value < math.inf, f"{flag(name)} must be {allowed}, not {value}")
+        value, flag = getattr(args, name), "--" + name.replace("_", "-")
+        valid = value is None or (low <= value <= high and value < math.inf)
+        require(valid, f"{flag} must be from {low} to {high}, not {value}")
 
 
-def match_name(typed: str, names: Iterable[str]) -> str:
-    """The name that was meant, whatever the case and the punctuation."""
-    known = {name.lower().replace("_", ""): name for name in names}
-    key = re.sub(r"[\W_]", "", typed.lower())
-    if key not in known:
-        nearest = ", ".join(known[near] for near in difflib.get_close_matches(key, known, cutoff=0))
-        sys.exit(f"error: --env: no environment is called {typed!r}. The nearest names are {nearest}.")
+def is_own(name: str) -> bool:
+    """Whether this is the Gymnasium id of an environment from outside the benchmark."""
+    return ":" in name or (name in gym.registry and "ale_py" not in str(gym.spec(name).entry_point))
+
+
+def find_env(typed: str) -> str:
+    """The environment that was meant, whatever the case and the punctuation."""
+    module, _, name = typed.strip().rpartition(":")
+    if module and not re.fullmatch(AFFIXES, module):
+        sys.path.insert(0, os.getcwd())
+        return import_module(module.removesuffix(".py").replace("/", ".").strip(".")).__name__ + ":" + name
+    if is_own(name := {each.lower(): each for each in gym.registry}.get(name.lower(), name)):
+        return name
+    simplify = partial(re.sub, AFFIXES + r"|-v\d$|[\W_]", "")
+    known, key = {simplify(each): each for each in benchmark_envs()}, simplify(name.lower())
+    nearest = ", ".join(known[each] for each in get_close_matches(key, known, cutoff=0))
+    require(key in known, f"--env: {typed!r} is no Gymnasium id or module:id. The nearest names are {nearest}")
     return known[key]
 
 
-def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
-    """Seeds that are unrelated to those of any other run or purpose."""
-    return np.random.default_rng([seed, *purpose.encode()]).integers(2**31, size=count).tolist()
+def digest(value: object) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()[:8]
 
 
-def set_up(args: Args) -> torch.device:
-    torch.manual_seed(args.seed)
-    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
-    torch.backends.cudnn.benchmark = True
-    return torch.device("cuda")
+def read(path: Path) -> dict[str, Any]:
+    with suppress(Exception):
+        if path.suffix == ".json":
+            found = json.loads(path.read_bytes())
+        elif ZipFile(path).testzip() is None:  # torch does not verify checksums
+            found = torch.load(path, weights_only=True, mmap=True)
+        if found.keys() >= {"format", "script", "args"}:
+            return found
+    raise RunError(f"{path} is damaged, or not from this program. Move its whole folder away")
 
 
-def allocate(device: torch.device, sized_by: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def write(path: Path, content: dict[str, Any]) -> None:
+    """All or nothing: a kill or a full disk leaves the file as it was."""
     try:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    except RuntimeError:
-        sys.exit(f"error: {math.prod(shape) * dtype.itemsize / 1e9:.1f} GB do not fit on {device}; lower {sized_by}")
-
-
-def graphed(args: Args, device: torch.device, fn: Callable, *optimizers: torch.optim.Optimizer) -> Callable:
-    """With --cudagraphs, record `fn` at its fourth call and replay that from then on, free of Python's overhead.
-
-    `fn` takes tensors, keeps its shapes, and finds all else that changes in tensors which stay in place.
-    """
-    if not (args.cudagraphs and device.type == "cuda"):
-        return fn
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    calls, inputs, outputs = 0, [], None
-
-    def call(*tensors: Tensor) -> Any:
-        nonlocal calls, inputs, outputs
-        calls += 1
-        if calls < 4:  # torch asks for a few plain calls on a side stream first
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream):
-                outputs = fn(*tensors)
-            torch.cuda.synchronize()
-            return outputs
-        if calls == 4:
-            inputs = [tensor.clone() for tensor in tensors]
-            for group in groups:
-                group["capturable"] = True  # fused Adam always is, but refuses to be recorded unless told
-            with torch.cuda.graph(graph, stream=stream):
-                outputs = fn(*inputs)
-            for group in groups:
-                group["capturable"] = False
-        for recorded, tensor in zip(inputs, tensors, strict=True):
-            recorded.copy_(tensor)
-        graph.replay()
-        return outputs
-
-    return call
-
-
-def on_cpu(data: Any) -> Any:
-    """Through NumPy, so that saving a slice neither copies it nor saves the tensor that it was cut from."""
-    if isinstance(data, dict):
-        return {key: on_cpu(value) for key, value in data.items()}
-    return torch.from_numpy(data.cpu().numpy()) if isinstance(data, Tensor) else data
-
-
-class Stopped(BaseException):
-    """SIGINT or SIGTERM has arrived."""
-
-
-class Run:
-    """A run's progress and its folder. `parts` are all that a checkpoint must hold; each has a `state_dict`."""
-
-    writer: SummaryWriter
-    bar: tqdm
-
-    def __init__(self, args: Args, device: torch.device, parts: dict[str, Any]) -> None:
-        self.args, self.device, self.parts = args, device, parts
-        self.settings = {k: v for k, v in asdict(args).items() if k not in ("cuda", "cudagraphs", "run_dir")}
-        digest = hashlib.sha256(json.dumps([SCRIPT, self.settings], sort_keys=True).encode()).hexdigest()[:8]
-        name = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__{digest}")
-        self.folder = Path(args.run_dir or Path("runs", name)).expanduser()
-        self.step, self.score, self.finished, self.signal = 0, math.nan, False, 0
-        self.evaluations: list[dict[str, Any]] = []
-        self.losses: dict[str, Tensor] = {}  # of the latest update
-        self.fallback: dict[str, Any] | None = None  # the state to save if a signal arrives now
-        self.started = self.saved = time.monotonic()
-
-    def steps(self, evaluate: Callable, stride: int, log_every: int, milestones: Iterable[int] = ()) -> Iterator[int]:
-        """Yield the count that each remaining step will reach. Between steps: log, evaluate, save and stop."""
-        if self.finished:
-            return
-        total, period = self.args.total_timesteps // stride * stride, self.args.eval_frequency
-        first, since = self.step, time.monotonic()
-        self.bar = tqdm(total=total, initial=first, unit="step", unit_scale=True, miniters=0, smoothing=0.05)
-        with self.bar:
-            while (evaluated := self.evaluations[-1]["step"] if self.evaluations else 0) < total:
-                if self.signal:
-                    raise Stopped
-                due = self.step // period > evaluated // period or self.step in (total, *milestones)
-                if due and self.step > evaluated:
-                    self.evaluate(evaluate)
-                    continue
-                if time.monotonic() - self.saved > CHECKPOINT_SECONDS:
-                    self.save(self.state())
-                yield self.step + stride
-                self.step += stride
-                self.bar.update(self.step - self.bar.n)
-                if self.step // stride % log_every == 0:
-                    self.require_finite(self.losses)
-                    for name, value in self.losses.items():
-                        self.writer.add_scalar(f"losses/{name}", value.item(), self.step)
-                    self.writer.add_scalar("charts/SPS", (self.step - first) / (time.monotonic() - since), self.step)
-        self.finish()
-
-    def evaluate(self, evaluate: Callable[[], dict[str, list[float]]]) -> None:
-        self.require_finite(self.losses | self.parts["agent"].state_dict())
-        self.bar.set_description("evaluating")
-        with self.interruptible(self.state()):
-            results = evaluate()
-        self.bar.set_description("")
-        self.evaluations.append({"step": self.step} | results)
-        self.save(self.state())  # before logging, so that no resumed run logs this evaluation again
-        for key, returns in results.items():
-            self.writer.add_scalar(f"eval/episodic_{key.removesuffix('s')}", np.mean(returns), self.step)
-        self.writer.flush()
-
-    def log_episode(self, step: int, score: float, length: int) -> None:
-        self.writer.add_scalar("charts/episodic_return", score, step)
-        self.writer.add_scalar("charts/episodic_length", length, step)
-        self.bar.set_postfix_str(f"return={score:g}", refresh=False)
-
-    def require_finite(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            advice = "Any earlier checkpoint is kept; try a lower --learning-rate"
-            require(tensor.isfinite().all(), f"{name} is not finite at step {self.step}. {advice}")
-
-    @contextmanager
-    def interruptible(self, state: dict[str, Any]) -> Iterator[None]:
-        """For long work: a signal abandons it at once, and the run resumes from `state`."""
-        self.fallback = state
-        if self.signal:
-            raise Stopped
-        yield
-        self.fallback = None
-
-    def on_signal(self, number: int, _frame: object) -> None:
-        self.signal = number
-        if self.fallback and sys.exc_info()[0] is not Stopped:  # a second signal must not upset the first one's save
-            raise Stopped
-
-    def state(self) -> dict[str, Any]:
-        rng = {"cpu": torch.get_rng_state()}
-        if self.device.type == "cuda":
-            rng["cuda"] = torch.cuda.get_rng_state()
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        return {"step": self.step, "evaluations": self.evaluations, "rng": rng, "parts": parts}
-
-    def save(self, state: dict[str, Any]) -> None:
-        self.require_finite(self.losses | state["parts"]["agent"])
-        self.writer.flush()
-        self.write("checkpoint.pt", state | {"wall_seconds": time.monotonic() - self.started})
-        self.saved = time.monotonic()
-
-    def resume(self) -> None:
-        """Take up whatever the folder holds, having checked that all of it belongs to this run."""
-        names = ["settings.json", "result.json", "checkpoint.pt", "model.pt"]
-        found = {name: self.read(name) for name in names if (self.folder / name).exists()}
-        if result := found.get("result.json"):
-            self.step, self.score, self.finished = result["steps"], result["score"], True
-            (self.folder / "checkpoint.pt").unlink(missing_ok=True)
-        elif state := found.get("checkpoint.pt"):
-            self.step, self.evaluations = state["step"], state["evaluations"]
-            self.started -= state["wall_seconds"]
-            for name, part in self.parts.items():  # replay copies from the mapped file; others would keep it open
-                part.load_state_dict(state["parts"][name] if name == "replay" else copy.deepcopy(state["parts"][name]))
-            torch.manual_seed(self.args.seed + self.step)  # for a GPU that the run has only now moved to
-            torch.set_rng_state(state["rng"]["cpu"])
-            if self.device.type == "cuda" and "cuda" in state["rng"]:
-                torch.cuda.set_rng_state(state["rng"]["cuda"])
-        else:
-            require("model.pt" not in found, f"{self.folder} has a model.pt but no result. Choose another --run-dir")
-            self.write("settings.json", {})
-
-    def finish(self) -> None:
-        self.score, self.finished = float(np.mean(self.evaluations[-1]["returns"])), True
-        installed = {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
-        result = {"method": self.args.method, "env": self.args.env, "seed": self.args.seed, "steps": self.step}
-        result |= {"score": self.score, "evaluations": self.evaluations}
-        result |= {"versions": {"python": platform.python_version()} | installed, "device": str(self.device)}
-        self.write("model.pt", {"weights": self.parts["agent"].state_dict()})
-        self.write("result.json", result | {"wall_seconds": round(time.monotonic() - self.started, 1)})
-        (self.folder / "checkpoint.pt").unlink()
-
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        """All or nothing: a kill or a full disk leaves the file as it was."""
-        content = {"format": FORMAT, "script": SCRIPT} | content | {"args": self.settings}
-        temporary = self.folder / f"{name}.tmp"
-        try:
-            with temporary.open("wb") as file:
-                if name.endswith(".json"):
-                    file.write(json.dumps(content).encode() + b"\n")
-                else:
-                    torch.save(on_cpu(content), file)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(self.folder / name)
-        except (OSError, RuntimeError) as error:
-            temporary.unlink(missing_ok=True)
-            sys.exit(f"error: cannot write {self.folder / name}. Is the disk full? ({error.__context__ or error})")
-
-    def read(self, name: str) -> dict[str, Any]:
-        path, advice = self.folder / name, "Move it away, or choose another --run-dir"
-        try:
-            if name.endswith(".json"):
-                content = json.loads(path.read_bytes())
+        with (temporary := path.with_suffix(".tmp")).open("wb") as file:
+            if path.suffix == ".json":
+                file.write(json.dumps(content).encode() + b"\n")
             else:
-                with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-                    require(archive.testzip() is None, f"{path} is damaged (wrong checksum). {advice}")
-                content = torch.load(path, weights_only=True, mmap=True)
-            version, script, settings = content["format"], content["script"], dict(content["args"])
-        except Exception as error:
-            sys.exit(f"error: {path} is damaged, or not from this program ({type(error).__name__}). {advice}")
-        require(version == FORMAT, f"{path} has format {version}, and this script reads {FORMAT}. Update the script")
-        require(script == SCRIPT, f"{self.folder} holds a run of {script}. Choose another --run-dir")
-        changed = [f"{flag(k)} {settings.get(k)} (now {v})" for k, v in self.settings.items() if settings.get(k) != v]
-        require(not changed, f"{self.folder} holds a run with {', '.join(changed)}. Choose another --run-dir")
-        return content
+                torch.save(tree_map_only(Tensor, lambda x: x.cpu(), content), file)
+            file.flush()
+            os.fsync(file)
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:
+        temporary.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}. Is the disk full? ({error.__context__ or error})") from error
 
 
-@contextmanager
-def open_run(args: Args, device: torch.device, parts: dict[str, Any]) -> Iterator[Run]:
-    """Lock the run folder and resume from it; turn a signal into a checkpoint and an exit."""
-    run = Run(args, device, parts)
-    unused = " (--cudagraphs applies only to a GPU)" if args.cudagraphs and device.type != "cuda" else ""
-    print(f"{args.method} on {args.env}, device {device}{unused}, run folder {run.folder}", flush=True)
-    try:
-        run.folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(run.folder / ".lock", timeout=0), ExitStack() as cleanup:
-            run.resume()
-            if not run.finished:
-                # TensorBoard drops what an earlier process logged after its last checkpoint.
-                run.writer = cleanup.enter_context(SummaryWriter(run.folder, purge_step=run.step and run.step + 1))
-                if run.step == 0:
-                    run.writer.add_text("hyperparameters", textwrap.indent(json.dumps(run.settings, indent=0), "    "))
-            for number in (signal.SIGINT, signal.SIGTERM):
-                cleanup.callback(signal.signal, number, signal.signal(number, run.on_signal))
-            try:
-                yield run
-            except (Stopped, BrokenPipeError):  # Ctrl-C on `script | tee log` breaks the progress bar's pipe first
-                state, run.fallback = run.fallback or run.state(), None
-                run.save(state)
-                print(f"\nStopped and saved at step {run.step}. The same command continues the run.", file=sys.stderr)
-                sys.exit(128 + run.signal)
-    except filelock.Timeout:
-        sys.exit(f"error: another process is running in {run.folder}. Stop it, or choose another --run-dir")
-    except OSError as error:
-        sys.exit(f"error: cannot use the run folder {run.folder}: {error}")
-    print(f"Score {run.score:g} at step {run.step}. Results: {run.folder / 'result.json'}")
+class Run(ExitStack):
+    """A run's folder, which belongs to its settings and its code. `with` lets go of lock, logs and signals."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        plain = {k: v.item() for k, v in vars(args).items() if hasattr(v, "item")}  # from NumPy's numbers
+        self.args = args = replace(replace(args, **plain), env=find_env(args.env))
+        for k, kind in Args.__annotations__.items():
+            require(get_origin(kind) is not Literal or vars(args)[k] in get_args(kind), f"{k} must be {kind}")
+        settings, defaults = json.loads(json.dumps([vars(args), vars(Args())], default=str))
+        for name in ("run_dir", "allow_edits", "track", "cuda", "cudagraphs"):
+            del settings[name], defaults[name]
+        changed = sorted((k, v) for k, v in settings.items() if v != defaults[k] or k == "exp_name")
+        self.prefix = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__")
+        self.folder = Path(args.run_dir or f"runs/{self.prefix}{digest([SCRIPT, changed])}").expanduser()
+        module = sys.modules.get(args.env.rpartition(":")[0])  # the user's environment is code too
+        code = digest(SOURCE) + (f"+{digest(Path(str(module.__file__)).read_text('latin-1'))}" if module else "")
+        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, code=code)
+        self.header |= dict(args=settings, defaults=defaults)
+        self.progress: Any = dict(id=os.urandom(6).hex(), trained_by=[], evaluations=[], wall_seconds=0)
+        self.step, self.device = 0, torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
+        self.stop: BaseException | None = None  # a reason to leave at the next chance
+
+    def __enter__(self) -> "Run":
+        gpus = [0] if self.device.type == "cuda" else []
+        require(not gpus or torch.cuda.is_available(), "torch cannot use the GPU: update its driver, or --no-cuda")
+        self.enter_context(torch.random.fork_rng(gpus))
+        torch.manual_seed(self.args.seed)
+        return self
+
+    def graphed(self, function: Callable) -> Callable:
+        """With --cudagraphs, record `function` once and replay it. Only tensors may change between calls."""
+        if self.args.cudagraphs and self.device.type == "cuda":
+            return import_module("tensordict.nn").CudaGraphModule(function, warmup=3)
+        return function
+
+    def stored(self) -> dict[str, Any]:
+        """The folder's result, or else its checkpoint, or nothing. What belongs to another run is refused."""
+        for path in self.folder.parent.glob(f"{self.prefix}*/settings.json"):  # named by another hash
+            require(b'"format": 1,' not in path.read_bytes(), f"format 1: run tools/migrate.py on {path.parent}")
+        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt")]
+        if found := next((read(path) for path in paths if path.exists()), {}):
+            require(found["format"] == FORMAT, f"format {found['format']}: run tools/migrate.py on {self.folder}")
+            ours = {"script": SCRIPT} | self.header["args"]
+            theirs = self.header["defaults"] | found | found["args"]
+            changed = ", ".join(f"{k}={theirs[k]} (now {v})" for k, v in ours.items() if theirs[k] != v)
+            refusal = "For a new run, choose another --exp-name (or --run-dir, if you gave one)"
+            require(not changed, f"{self.folder} holds a run with {changed}. {refusal}")
+            require("weights" not in found, f"{self.folder} has a model but no result. {refusal}")
+            refusal = f"{self.folder} is from other code. {refusal}. To treat it as the same: --allow-edits"
+            require(found["code"] == self.header["code"] or self.args.allow_edits, refusal)
+        return found
+
+    def resume(self, parts: dict[str, Any], note: str = "") -> float | None:
+        """Lock the folder and restore `parts` from it. Returns the score if the run is finished already."""
+        args, folder = self.args, self.folder
+        print(f"{args.method} on {args.env}, device {self.device}{note}, run folder {folder}", flush=True)
+        try:
+            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
+        except OSError as error:  # a file system without flock gets a lock file instead
+            require(not isinstance(error, filelock.Timeout), f"another process is running in {folder}")
+            self.enter_context(filelock.SoftFileLock(folder / "running.lock", timeout=0))
+        self.parts, found = parts, self.stored()
+        if "score" in found:
+            print(f"Finished already, so nothing was trained. Score {found['score']:g}. Results: {folder}")
+            return found["score"]
+        self.step, self.progress = found.get("step", 0), {k: found.get(k, v) for k, v in self.progress.items()}
+        for name, state in found.get("parts", {}).items():
+            if "param_groups" in state:  # an optimiser keeps its own options, and lets go of the mapped file
+                state = parts[name].state_dict() | {"state": copy.deepcopy(state["state"])}
+            parts[name].load_state_dict(state)
+        self.begin()
+        return None
+
+    def begin(self) -> None:
+        """Keep the settings and the code, open the logs, and turn signals into requests to stop."""
+        self.progress["trained_by"] = list(dict.fromkeys([*self.progress["trained_by"], self.header["code"]]))
+        write(self.folder / "settings.json", self.header)
+        (self.folder / f"script.{digest(SOURCE)}.py").write_text(SOURCE, "utf-8")
+        if self.args.track:
+            run = dict(id=self.progress["id"], name=self.folder.name, config=self.header["args"], dir=self.folder)
+            self.callback(import_module("wandb").init(**run, resume="allow", sync_tensorboard=True).finish)
+        # TensorBoard drops what an earlier process logged after its last checkpoint.
+        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.step and self.step + 1))
+        self.writer.add_text("hyperparameters", "    " + json.dumps(self.header["args"]), self.step)
+        self.bar = self.enter_context(tqdm(total=self.args.total_timesteps, initial=self.step, smoothing=0))
+        with suppress(ValueError):  # only the main thread can listen
+            for number in (s for s in signal.Signals if re.fullmatch("SIG(INT|TERM|HUP|USR.|XCPU)", s.name)):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # not under nohup
+                    before = signal.signal(number, lambda n, _: setattr(self, "stop", KeyboardInterrupt(n)))
+                    self.callback(signal.signal, number, before)
+        self.saved = time.monotonic()
+        self.end_step(self.step)
+
+    def log(self, step: int, group: str = "", **scalars: Any) -> None:
+        try:
+            self.bar.update(step - self.bar.n)
+            for name, value in scalars.items():
+                require(math.isfinite(value), f"{name} is not finite at step {step}", FloatingPointError)
+                self.writer.add_scalar(f"{group}/{name}", float(value), step)
+            if group == "losses":
+                self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
+        except OSError as error:  # a full disk or a closed pipe must not cost the work since the last save
+            self.stop = self.stop or error
+
+    def end_step(self, step: int, save: bool = False) -> None:
+        """Between steps all parts agree, so this is where a run saves and stops."""
+        self.step = step
+        self.log(step)
+        torch.manual_seed(hash((self.args.seed, step)))  # so a checkpoint needs no generator's state
+        if (stop := self.stop) or save or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
+            finite = all(weight.isfinite().all() for weight in self.parts["agent"].parameters())
+            require(finite, f"a weight is not finite at step {step}", FloatingPointError)
+            self.progress["wall_seconds"] += time.monotonic() - self.saved
+            self.saved, parts = time.monotonic(), {name: part.state_dict() for name, part in self.parts.items()}
+            write(self.folder / "checkpoint.pt", self.header | self.progress | dict(step=step, parts=parts))
+        if stop:
+            raise stop
+
+    def evaluate(self, agent: Agent) -> None:
+        """Once at a step, however often the run is stopped and resumed there."""
+        if self.step > max((each["step"] for each in self.progress["evaluations"]), default=0):
+            results = evaluate(agent.eval(), self.args, lambda _: self.end_step(self.step) if self.stop else None)
+            agent.train()
+            self.log(self.step, "eval", **{f"episodic_{key[:-1]}": np.mean(x) for key, x in results.items()})
+            self.progress["evaluations"].append({"step": self.step} | results)
+            self.end_step(self.step, save=True)
+
+    def finish(self, agent: Agent) -> float:
+        """Write the model and the result, whose score is the last evaluation's mean."""
+        args, score = self.args, float(np.mean(self.progress["evaluations"][-1]["returns"]))
+        names = "torch numpy gymnasium ale-py procgen procgen-mirror dm-control mujoco".split()
+        versions = {name: each.version for name in names for each in metadata.distributions(name=name)}
+        result = dict(method=args.method, env=args.env, own_env=is_own(args.env), seed=args.seed, steps=self.step)
+        result |= dict(score=score, device=str(self.device), versions=versions | {"python": sys.version.split()[0]})
+        write(self.folder / "model.pt", self.header | {"weights": agent.state_dict()})
+        write(self.folder / "result.json", self.header | result | self.progress)
+        (self.folder / "checkpoint.pt").unlink()
+        self.bar.close()
+        print(f"Score {score:g} at step {self.step}. Results: {self.folder}")
+        return score
 
 
 def main() -> None:
-    train(tyro.cli(Args))
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
+    warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy's remark on that
+    torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which convolutions use already
+    torch.backends.cudnn.benchmark = True
+    try:
+        train(tyro.cli(Args))
+    except KeyboardInterrupt as stop:
+        print("Stopped. The same command continues the run.", file=sys.stderr)
+        sys.exit(128 + (stop.args or [signal.SIGINT])[0])
+    except (RunError, FloatingPointError, OSError, ModuleNotFoundError, gym.error.Error) as error:
+        sys.exit(f"error: {error}")
+    except (RuntimeError, MemoryError) as error:
+        if re.search("allocate memory|out of memory|bad_alloc|MemoryError", repr(error)):
+            sys.exit("error: out of memory. Lower the size of the buffer, of a batch or of the rollout")
+        raise
 
 
 if __name__ == "__main__":

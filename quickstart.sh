@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
-# Sets up, then trains ADAT + PPO on bigfish for a few minutes. Any flags go to the script.
+# Sets up, then trains ADAT + Rainbow on Ms. Pac-Man for about five minutes. Any flags go to the script.
 set -euo pipefail
 cd "$(dirname "$0")"
 tools/setup.sh
-.venv/bin/python adat_ppo_procgen.py --env bigfish --exp-name quickstart \
-  --total-timesteps 14336 --num-envs 16 --num-steps 64 --num-minibatches 4 --eval-episodes 32 "$@"
+echo "These are not the paper's settings: the run is 8% as long, and learns sooner and faster."
+exec 3>&1
+score=$(.venv/bin/python adat_rainbow.py --env ms_pacman --exp-name quickstart --total-timesteps 8000 \
+  --learning-starts 400 --target-network-frequency 200 --learning-rate 3e-4 "$@" | tee >(cat >&3) | tail -n 1)
+[[ $score == *"Results: "* ]] || exit 0  # as after --help
+.venv/bin/python tools/evaluate.py "${score#*Results: }" --video --beside-random
 echo "Curves: .venv/bin/tensorboard --logdir runs"
-echo "Video:  .venv/bin/python tools/evaluate.py RUN_FOLDER --video"

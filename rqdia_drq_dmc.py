@@ -1,3 +1,8 @@
+# /// script
+# requires-python = ">=3.10,<3.13"
+# dependencies = ["torch>=2.11", "gymnasium>=1.4", "dm-control>=1.0.54", "mujoco>=4.2",
+#                 "tyro>=1.0", "tensorboard>=2.21", "tqdm>=4.66", "filelock>=3.32"]
+# ///
 """rQdia + DrQ on the DeepMind Control Suite, from pixels.
 
 Moving a frame by a few pixels changes nothing about the task, so it should change no Q-value. DrQ asks
@@ -5,132 +10,102 @@ that only of the action that was taken. rQdia asks it of many: it pairs every st
 action of the batch, and penalises any difference between the Q-values of the clean and of the shifted
 state. The pairs are made from the encoder's features, so no image is encoded more often than in DrQ.
 
-"rQdia: Regularizing Q-Value Distributions With Image Augmentation". https://github.com/slerman12/rQdia
+Lerman and Bi, "rQdia: Regularizing Q-Value Distributions With Image Augmentation", 2025. arXiv:2506.21367
 
     python rqdia_drq_dmc.py --env cheetah_run              # the paper's setting
     python rqdia_drq_dmc.py --env cheetah_run --aux none   # its baseline, DrQ
-    python rqdia_drq_dmc.py --env cartpole_swingup --batch-size 32 --total-timesteps 100000
 
 Shapes: N states, M actions, P pairs of them, C channels, H x W pixels, D features, A action dimensions.
 """
 
 import copy
-import difflib
-import hashlib
-import importlib.util
 import json
 import math
 import os
-import platform
 import re
 import signal
 import sys
-import textwrap
 import time
-import weakref
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from importlib import metadata
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import cache, partial
+from hashlib import sha256
+from importlib import import_module, metadata, util
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, get_args, get_origin
+from zipfile import ZipFile
 
-try:
-    import filelock
-    import numpy as np
-    import torch
-    import torch.nn.functional as F
-    import tyro
-    from torch import Tensor, nn
-    from torch.utils.tensorboard import SummaryWriter
-    from tqdm import tqdm
-except ImportError as error:
-    sys.exit(f"error: {error}. Run: pip install torch numpy tyro tqdm tensorboard filelock")
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
-SCRIPT = "rqdia_drq_dmc"
+SCRIPT = "rqdia_drq_dmc"  # tells the tools what kind of agent this is, so a copy keeps it
 
 
 @dataclass
 class Args:
-    """Train DrQ + rQdia on a dm-control task. The defaults are the paper's; the same command again continues a run."""
+    """The defaults are the paper's. The same command again continues a run."""
 
-    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "cheetah_run"
-    """a task of the suite, as domain_task"""
-    seed: int = 1
-    """seeds the weights, the sampling and the episodes' starting states"""
-    exp_name: str = SCRIPT
-    """a name for the experiment, part of the run folder's"""
-    run_dir: Path | None = None
-    """the run folder; by default one under runs/, named after the settings"""
-    cuda: bool = True
-    """train on a GPU if there is one"""
-    cudagraphs: bool = False
-    """on a GPU, replay acting and updates as CUDA graphs"""
-    total_timesteps: int = 500_000
-    """the budget in control steps (agent steps x action repeat)"""
-    eval_frequency: int = 100_000
-    """control steps between evaluations; there is always one at 100k, at 500k and at the end"""
-    eval_episodes: int = 10
-    """episodes in an evaluation"""
-    action_repeat: int | None = None
-    """control steps in an agent step; by default 2 in finger_spin and walker_walk, 8 in cartpole_swingup, else 4"""
+    env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "cheetah_run"  # domain_task, or a Gymnasium id
+    seed: int = 1  # of the weights, the sampling and the episodes
+    exp_name: str = Path(__file__).stem  # a name for the experiment, part of the run folder's
+    run_dir: Path | None = None  # the run folder; by default one under runs/, named after the settings
+    allow_edits: bool = False  # continue a run although the code has changed since
+    track: bool = False  # log to Weights & Biases too
+    cuda: bool = True  # train on a GPU if there is one
+    cudagraphs: bool = False  # on a GPU, replay acting and updates as CUDA graphs
+    bf16: bool = False  # run the hidden layers in bfloat16, which is faster where the hardware has it
+    total_timesteps: int = 500_000  # the budget in control steps (agent steps x action repeat)
+    eval_frequency: int = 100_000  # control steps between evaluations; also at 100k, at 500k and at the end
+    eval_episodes: int = 10  # episodes in an evaluation
+    action_repeat: int | None = None  # control steps in an agent step; by default 2, 4 or 8 by task, else 1
 
-    aux: Literal["rqdia", "none"] = "rqdia"
-    """the auxiliary loss"""
-    aux_coef: float = 1.0
-    """weight of the auxiliary loss"""
-    rqdia_action_fraction: float = 1.0
-    """m / n: the share of the batch's actions that every state is paired with"""
-    rqdia_min_q: bool = False
-    """compare the smaller of the two critics' values (Algorithm 1), not each critic's (Figure 6)"""
+    aux: Literal["rqdia", "none"] = "rqdia"  # the auxiliary loss
+    aux_coef: float = 1.0  # its weight
+    rqdia_action_fraction: float = 1.0  # M / N: the share of the batch's actions that each state is paired with
+    rqdia_min_q: bool = False  # compare the smaller critic's values (Algorithm 1), not each one's (Figure 6)
 
-    buffer_size: int = 100_000
-    """agent steps that replay holds"""
-    learning_starts: int = 1_000
-    """agent steps of random actions before the first update"""
-    batch_size: int = 128
-    """n: samples in an update"""
-    gamma: float = 0.99
-    """gamma: the discount of an agent step"""
-    learning_rate: float = 1e-3
-    """Adam's learning rate for the encoder, the critics and the actor"""
-    alpha_learning_rate: float = 1e-4
-    """Adam's learning rate for the temperature"""
-    initial_alpha: float = 0.1
-    """alpha: the temperature at the start"""
-    policy_frequency: int = 2
-    """agent steps between updates of the actor and the temperature"""
-    target_network_frequency: int = 2
-    """agent steps between updates of the target network"""
-    tau: float = 0.01
-    """tau: how far the target's Q heads move at each of those"""
-    encoder_tau: float = 0.05
-    """how far the target's encoder moves"""
+    buffer_size: int = 100_000  # frames that replay holds: one a step, and one more an episode
+    learning_starts: int = 1_000  # agent steps of random actions before the first update
+    batch_size: int = 128  # N: samples in an update
+    gamma: float = 0.99  # the discount of an agent step
+    learning_rate: float = 1e-3  # Adam's, for the encoder, the critics and the actor
+    alpha_learning_rate: float = 1e-4  # for the temperature
+    initial_alpha: float = 0.1  # the temperature at the start
+    policy_frequency: int = 2  # agent steps between updates of the actor and the temperature
+    target_network_frequency: int = 2  # agent steps between updates of the target network
+    tau: float = 0.01  # how far the target's Q heads move in each of those
+    encoder_tau: float = 0.05  # how far the target's encoder moves
 
     def __post_init__(self) -> None:
-        require_range(self, "seed", 0, 2**32 - 1)
-        require_range(self, "total_timesteps eval_frequency eval_episodes batch_size", 1)
-        require_range(self, "policy_frequency target_network_frequency", 1)
-        require_range(self, "aux_coef learning_starts", 0)
-        require_range(self, "learning_rate alpha_learning_rate initial_alpha", 1e-12)
-        require_range(self, "rqdia_action_fraction", 1e-12, 1)
-        require_range(self, "gamma tau encoder_tau", 0, 1)
-        require(self.buffer_size >= self.batch_size, f"--buffer-size must be at least --batch-size, {self.batch_size}")
-        require(self.repeat > 0 and EPISODE % self.repeat == 0, f"--action-repeat must divide an episode, {EPISODE}")
+        check_flags(self, "total_timesteps eval_frequency eval_episodes action_repeat batch_size", 1)
+        check_flags(self, "buffer_size policy_frequency target_network_frequency", 1)
+        check_flags(self, "seed aux_coef learning_starts learning_rate alpha_learning_rate", 0)
+        check_flags(self, "gamma tau encoder_tau", 0, 1)
+        check_flags(self, "rqdia_action_fraction", 1e-12, 1)
+        check_flags(self, "initial_alpha", 1e-12)
 
     @property
     def repeat(self) -> int:
-        by_task = {"finger_spin": 2, "walker_walk": 2, "cartpole_swingup": 8}.get(self.env, 4)
-        return by_task if self.action_repeat is None else self.action_repeat
+        by_task = {"finger_spin": 2, "walker_walk": 2, "cartpole_swingup": 8}
+        return self.action_repeat or by_task.get(self.env, 1 if is_own(self.env) else 4)
 
     @property
     def method(self) -> str:
         return "DrQ+rQdia" if self.aux == "rqdia" else "DrQ"
 
 
-# ---- The paper's idea: rQdia ----
+# ---- The paper's idea: rQdia. Each update of the critic adds rqdia_term on the TD loss's batch ----
 
 
 def random_shift(images: Tensor, pad: int = 4) -> Tensor:
@@ -142,10 +117,8 @@ def random_shift(images: Tensor, pad: int = 4) -> Tensor:
     return windows[torch.arange(n, device=images.device), :, rows, columns]
 
 
-def rqdia_loss(
-    q_fn: Callable[[Tensor, Tensor], Tensor], features: Tensor, aug_features: Tensor, actions: Tensor
-) -> Tensor:
-    """Equation 3, summed over critics: how far Q moves under augmentation, for each state and each action [M, A].
+def rqdia_loss(q_fn: Callable, features: Tensor, aug_features: Tensor, actions: Tensor) -> Tensor:
+    """Equation 3, summed over critics: how far Q moves under augmentation, for each state and action [M, A].
 
     The features [N, D] are of clean and of augmented states, and both get a gradient.
     `q_fn` maps features [P, D] and actions [P, A] to [critics, P].
@@ -157,7 +130,17 @@ def rqdia_loss(
     return ((q - aug_q) ** 2).mean(1).sum()
 
 
+def rqdia_term(critic: Callable, features: Tensor, aug_features: Tensor, actions: Tensor, args: Args) -> Tensor:
+    """Continuous actions cannot be listed, so the batch's own stand for all."""
+    q_fn = (lambda *pairs: critic(*pairs).amin(0, keepdim=True)) if args.rqdia_min_q else critic
+    m = max(1, round(args.rqdia_action_fraction * len(actions)))
+    return rqdia_loss(q_fn, features, aug_features, actions[:m])
+
+
 # ---- Soft Actor-Critic (Haarnoja et al. 2018), with DrQ's two views (Yarats et al. 2021) ----
+
+STACK = 3  # frames in an observation
+FEATURES = 50
 
 
 def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -168,84 +151,72 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
     return u.tanh(), (gaussian - squashing).sum(1)
 
 
-def soft_target(rewards: Tensor, discounts: Tensor, next_q: Tensor, next_log_probs: Tensor, alpha: Tensor) -> Tensor:
-    """y = r + gamma (min Q' - alpha log pi), averaged over views. `next_q` is [critics, views, N]."""
-    return rewards + discounts * (next_q.amin(0) - alpha * next_log_probs).mean(0)
-
-
-def critic_loss(q: Tensor, targets: Tensor) -> Tensor:
-    """A mean squared TD error for each critic and view, summed. `q` is [critics, views, N]."""
-    return ((q - targets) ** 2).mean(2).sum()
-
-
-def actor_loss(q: Tensor, log_probs: Tensor, alpha: Tensor) -> Tensor:
-    """Seek value, by the more doubtful of the critics [critics, N], and entropy."""
-    return (alpha.detach() * log_probs - q.amin(0)).mean()
-
-
-def alpha_loss(alpha: Tensor, log_probs: Tensor, target_entropy: float) -> Tensor:
-    """Lowers the temperature while the policy's entropy is above its target, and raises it while below."""
-    return alpha * (-log_probs.detach().mean() - target_entropy)
-
-
-# ---- Networks ----
-
-STACK = 3
-MAP_SIZE = 32 * 35 * 35  # of the convolutions' output
-FEATURES = 50
-CPU_IMAGES = 16  # a CPU is faster on pieces of a batch: this many images at a time,
-CPU_STATES = 32  # and the pairs of this many states
-
-
+@torch.no_grad()
 def initialise(layer: nn.Module) -> None:
+    """Orthogonal weights. A convolution is 0 but for its centre tap ("delta-orthogonal", Xiao et al. 2018)."""
+    if isinstance(layer, nn.Linear):
+        nn.init.orthogonal_(layer.weight)
+    if isinstance(layer, nn.Conv2d):
+        layer.weight.zero_()[:, :, 1, 1] = nn.init.orthogonal_(torch.empty(layer.weight.shape[:2]), math.sqrt(2))
     if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-        nn.init.orthogonal_(layer.weight, math.sqrt(2) if isinstance(layer, nn.Conv2d) else 1)
-        nn.init.zeros_(layer.bias)
+        layer.bias.zero_()
+
+
+class OutputLayer(nn.Linear):
+    """In float32 even with --bf16, which spaces values near 100 by 0.5: rQdia subtracts two of them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.to(self.weight.dtype))
+
+
+def in_pieces(function: Callable, batch: Tensor, size: int) -> Tensor:
+    """`function(batch)`, which a CPU computes faster on pieces that fit its cache."""
+    return torch.cat([function(piece) for piece in batch.split(size if batch.is_cpu else len(batch))])
 
 
 def make_trunk() -> nn.Module:
-    return nn.Sequential(nn.Linear(MAP_SIZE, FEATURES), nn.LayerNorm(FEATURES))
+    return nn.Sequential(nn.Linear(32 * 35 * 35, FEATURES), nn.LayerNorm(FEATURES))
 
 
 def make_head(inputs: int, outputs: int) -> nn.Module:
     relu = nn.ReLU(inplace=True)
-    return nn.Sequential(nn.Linear(inputs, 1024), relu, nn.Linear(1024, 1024), relu, nn.Linear(1024, outputs))
+    return nn.Sequential(nn.Linear(inputs, 1024), relu, nn.Linear(1024, 1024), relu, OutputLayer(1024, outputs))
 
 
-class Convolutions(nn.Module):
-    """uint8 [N, 9, 84, 84] -> feature maps [N, 32 * 35 * 35]. Only the critic's loss trains them."""
+class Encoder(nn.Module):
+    """Pixels in 0..255 [N, C, 84, 84] -> feature maps [N, 35 * 35 * 32] -> features [N, D]."""
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.layers = nn.Sequential(nn.Conv2d(3 * STACK, 32, 3, stride=2), nn.ReLU(inplace=True))
-        for _ in range(3):
-            self.layers.extend([nn.Conv2d(32, 32, 3), nn.ReLU(inplace=True)])
+        self.convs, self.trunk = nn.Sequential(), make_trunk()
+        for before, stride in [(channels, 2), (32, 1), (32, 1), (32, 1)]:
+            self.convs.extend([nn.Conv2d(before, 32, 3, stride), nn.ReLU(inplace=True)])
+
+    def maps(self, obs: Tensor) -> Tensor:
+        pixels = obs.contiguous(memory_format=torch.channels_last)  # the fastest layout
+        return in_pieces(lambda x: self.convs(x / 255).permute(0, 2, 3, 1).flatten(1), pixels, 16)
 
     def forward(self, obs: Tensor) -> Tensor:
-        maps = []
-        for part in obs.split(CPU_IMAGES if obs.is_cpu else len(obs)):
-            x = part.to(torch.float32, copy=True, memory_format=torch.channels_last).div_(255)  # the fastest layout
-            maps.append(self.layers(x).permute(0, 2, 3, 1).flatten(1))
-        return torch.cat(maps)
+        return self.trunk(self.maps(obs))
 
 
 class Critic(nn.Module):
-    def __init__(self, action_dim: int) -> None:
+    def __init__(self, channels: int, action_dim: int) -> None:
         super().__init__()
-        self.encoder = nn.Sequential(Convolutions(), make_trunk())  # images -> features [N, D]
+        self.encoder = Encoder(channels)
         self.heads = nn.ModuleList(make_head(FEATURES + action_dim, 1) for _ in range(2))
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:
         """Both Q-values: [2, P]."""
         x = torch.cat([features, actions], dim=1)
-        return torch.stack([head(x).squeeze(1) for head in self.heads])
+        return torch.stack([in_pieces(head, x, 1024).squeeze(1) for head in self.heads])
 
 
 class Actor(nn.Module):
     def __init__(self, action_dim: int) -> None:
         super().__init__()
-        self.trunk = make_trunk()
-        self.head = make_head(FEATURES, 2 * action_dim)
+        self.trunk, self.head = make_trunk(), make_head(FEATURES, 2 * action_dim)
 
     def forward(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """Actions and their log-densities, from the critic's feature maps. In eval mode, the mean action."""
@@ -254,255 +225,283 @@ class Actor(nn.Module):
         return squashed_sample(mean, -4 + 6 * log_std.tanh(), noise)  # log std in [-10, 2]
 
 
-# ---- Replay and environment ----
+class Replay(nn.Module):
+    """Uniform replay: a ring of slots, each a frame and the step taken from it, if there was one."""
 
-EPISODE = 1_000  # control steps
+    def __init__(self, args: Args, obs_shape: Any, action_dim: int) -> None:
+        super().__init__()
+        self.args, (channels, h, w) = args, obs_shape
+        self.capacity = size = min(args.buffer_size, 2 * args.total_timesteps // args.repeat) + STACK
+        self.frames = nn.Buffer(torch.zeros(size, channels // STACK, h, w, dtype=torch.uint8))
+        self.ages = nn.Buffer(torch.zeros(size, dtype=torch.long))  # earlier frames of the same episode
+        self.actions, self.rewards = nn.Buffer(torch.zeros(size, action_dim)), nn.Buffer(torch.zeros(size))
+        self.discounts = nn.Buffer(torch.zeros(size))
+        self.drawable = nn.Buffer(torch.zeros(size, dtype=torch.bool))
+        self.slot = -1  # of the newest frame
 
+    def start_episode(self, obs: Tensor) -> None:
+        self.add_frame(obs, age=0)
 
-class Step(NamedTuple):
-    obs: np.ndarray  # [9, 84, 84]: three RGB frames, the oldest first
-    action: np.ndarray
-    reward: float
-    next_obs: np.ndarray
-    terminal: bool  # nothing to bootstrap from; a time limit is not terminal
-    last: bool  # the episode is over
+    def add(self, action: Tensor, reward: float, next_obs: Tensor, terminal: bool) -> None:
+        self.actions[self.slot] = action
+        self.rewards[self.slot].fill_(reward)  # unlike an assignment, this does not wait for a GPU
+        self.discounts[self.slot].fill_(0 if terminal else self.args.gamma)  # a time limit keeps the bootstrap
+        self.drawable[self.slot].fill_(True)
+        self.add_frame(next_obs, age=self.ages[self.slot] + 1)
 
+    def add_frame(self, obs: Tensor, age: Tensor | int) -> None:
+        self.slot = (self.slot + 1) % self.capacity
+        self.frames[self.slot] = obs.chunk(STACK)[-1]
+        self.ages[self.slot].fill_(age)
+        self.drawable[(self.slot + STACK - 1) % self.capacity].fill_(False)  # its stack has just lost a frame
 
-class Batch(NamedTuple):
-    obs: Tensor
-    actions: Tensor
-    rewards: Tensor
-    discounts: Tensor
-    next_obs: Tensor
+    def observations(self, slots: Tensor) -> Tensor:
+        """The stack that ends at each slot, [N, C, H, W]. An episode's first frame stands in for earlier ones."""
+        back = torch.arange(STACK - 1, -1, -1, device=slots.device).minimum(self.ages[slots, None])
+        frames = self.frames.index_select(0, (slots[:, None] - back).flatten() % self.capacity)
+        return frames.view(len(slots), -1, *frames.shape[2:])
 
+    def sample(self) -> Tensor:
+        counts = self.drawable.cumsum(0)
+        draws = torch.rand(self.args.batch_size, dtype=torch.float64, device=counts.device) * counts[-1]
+        return torch.searchsorted(counts, draws.long() + 1)
 
-class Replay:
-    """Uniform replay. It stores each frame once; a stack is three frame numbers."""
+    def get_extra_state(self) -> int:
+        return self.slot
 
-    def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
-        self.args, self.capacity = args, min(args.buffer_size, args.total_timesteps // args.repeat)
-        zeros = partial(allocate, device, "--buffer-size")
-        span = self.capacity + STACK  # a frame a step, and one more for each episode that runs out of time
-        self.frames = zeros(span + span // (EPISODE // args.repeat) + 2, 3, 84, 84, dtype=torch.uint8)
-        self.stacks = zeros(self.capacity, 2, STACK, dtype=torch.long)  # of obs and of next_obs
-        self.actions = zeros(self.capacity, action_dim)
-        self.rewards, self.discounts = zeros(self.capacity), zeros(self.capacity)
-        self.count = zeros(dtype=torch.long)  # steps_added, on the device, for sampling
-        self.steps_added = self.frames_added = 0
-        self.stack: list[int] = []  # of the present observation; empty between episodes
-
-    def add(self, step: Step) -> None:
-        stack = self.stack or [self.add_frame(step.obs[-3:])] * STACK
-        next_stack = stack if step.terminal else [*stack[1:], self.add_frame(step.next_obs[-3:])]
-        slot = self.steps_added % self.capacity
-        self.stacks[slot] = torch.tensor([stack, next_stack])
-        self.actions[slot], self.rewards[slot] = torch.from_numpy(step.action), step.reward
-        self.discounts[slot] = 0 if step.terminal else self.args.gamma
-        self.steps_added += 1
-        self.count.fill_(self.steps_added)
-        self.stack = [] if step.last else next_stack
-
-    def add_frame(self, frame: np.ndarray) -> int:
-        slot = self.frames_added % len(self.frames)
-        self.frames[slot] = torch.from_numpy(frame)
-        self.frames_added += 1
-        return slot
-
-    def observations(self, stacks: Tensor) -> Tensor:
-        return self.frames.index_select(0, stacks.flatten()).view(-1, 3 * STACK, 84, 84)
-
-    def sample(self) -> Batch:
-        draws = torch.rand(self.args.batch_size, dtype=torch.float64, device=self.count.device)
-        slots = (draws * self.count.clamp(max=self.capacity)).long()
-        obs, next_obs = map(self.observations, self.stacks[slots].unbind(1))
-        return Batch(obs, self.actions[slots], self.rewards[slots], self.discounts[slots], next_obs)
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "args"}
-        return state | {"frames": self.frames[: self.frames_added]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frames[: len(state["frames"])] = state["frames"]
-        for name, value in state.items():
-            if not isinstance(value, Tensor):
-                setattr(self, name, value)
-            elif name != "frames":
-                getattr(self, name).copy_(value)
+    def set_extra_state(self, slot: int) -> None:
+        self.slot = slot
 
 
-@contextmanager
-def rendering() -> Iterator[None]:
-    """Without a working OpenGL, dm-control fails in many ways, at import or at the first frame."""
-    try:
-        yield
-    except Exception as error:
-        sys.exit(
-            f"error: dm-control cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL')} ({error}). On Debian or "
-            "Ubuntu: apt install libegl1 libgl1, and leave MUJOCO_GL unset; or libosmesa6, with MUJOCO_GL=osmesa."
-        )
+# ---- Environment ----
+
+AFFIXES = "^dm_control/|ball.?in"  # that people write round a task's name, or leave out
 
 
-def import_suite() -> Any:
-    # dm-control asks for labmaze, which the suite never imports and which has no wheel from Python 3.13 on.
-    without_labmaze = "mujoco dm-env lxml scipy pyparsing && pip install --no-deps dm-control"
-    packages = "dm-control" if sys.version_info < (3, 13) else without_labmaze
-    require(importlib.util.find_spec("dm_control"), f"No module named 'dm_control'. Run: pip install {packages}")
+@cache
+def start_opengl() -> str:
+    """The renderer's name. Without a working one, dm-control would fail in many ways, at import or later."""
+    require(util.find_spec("dm_control"), "No module named 'dm_control'. Run: pip install dm-control")
     if sys.platform == "linux" and not os.environ.get("MUJOCO_GL"):
         os.environ["MUJOCO_GL"] = "egl"  # needs no display
     os.environ.setdefault("DISABLE_RENDER_THREAD_OFFLOADING", "1")  # OSMesa's own thread ends in a traceback
-    if importlib.util.find_spec("triton"):  # torch's optimisers import it, which crashes once Mesa's LLVM is loaded
-        importlib.import_module("triton")
-    with rendering():
-        from dm_control import suite
-    return suite
+    if util.find_spec("triton"):  # torch's optimisers import it, which crashes once Mesa's LLVM is loaded
+        import_module("triton")
+    try:
+        physics, gl = (
+            import_module("dm_control.mujoco").Physics.from_xml_string("<mujoco/>"),
+            import_module("OpenGL.GL"),
+        )
+        with ExitStack() as stack:
+            stack.callback(physics.free)
+            return stack.enter_context(physics.contexts.gl.make_current()).call(gl.glGetString, gl.GL_RENDERER).decode()
+    except Exception as error:
+        advice = "apt install libegl1 libgl1, and leave MUJOCO_GL unset; or libosmesa6, with MUJOCO_GL=osmesa"
+        raise RunError(f"dm-control cannot render ({error}). On Debian or Ubuntu: {advice}") from error
 
 
-def find_env(name: str) -> str:
-    bare = re.sub(r"(?i)^dm_control/|-v\d$", "", name.strip())
-    bare = re.sub(r"(?i)^cup", "ball_in_cup", bare)
-    return match_name(bare, map("_".join, import_suite().ALL_TASKS))
+def benchmark_envs() -> dict[str, tuple[str, str]]:
+    start_opengl()
+    return {"_".join(pair): pair for pair in import_module("dm_control.suite").ALL_TASKS}
 
 
-class Env:
-    """A task seen through a camera, with action repeat, a frame stack, and actions in [-1, 1]."""
+class Control(gym.Env):
+    """A task of the suite. It observes nothing, since the agent sees only its rendering."""
 
-    def __init__(self, args: Args, purpose: str) -> None:
-        suite = import_suite()
-        domain, task = next(pair for pair in suite.ALL_TASKS if "_".join(pair) == args.env)
-        self.sim = suite.load(domain, task, task_kwargs={"random": 0})  # `reset` does the seeding
-        weakref.finalize(self, self.sim.physics.free)
-        self.args, self.purpose, self.camera = args, purpose, 2 if domain == "quadruped" else 0
-        spec = self.sim.action_spec()
-        self.action_dim = spec.shape[0]
-        self.low, self.high = spec.minimum, spec.maximum
-        if domain == "lqr":  # the only one without bounds
-            self.low, self.high = -1.0, 1.0
-        with rendering():
-            self.reset(0)
+    observation_space, render_mode = gym.spaces.Discrete(1), "rgb_array"
 
-    def reset(self, episode: int) -> None:
-        """Start episode number `episode`, which its number and actions determine."""
-        self.sim.task.random.seed(make_seeds(self.args.seed, f"{self.purpose} {episode}", 1)[0])
-        self.sim.reset()
-        self.obs = np.concatenate([self.render()] * STACK)
-        self.episode, self.score = episode, 0.0
-        self.actions: list[list[float]] = []
+    def __init__(self, domain: str, task: str) -> None:
+        self.sim = import_module("dm_control.suite").load(domain, task, task_kwargs={"random": 0})
+        self.unstable = import_module("dm_control.rl.control").PhysicsError
+        self.camera, spec = 2 if domain == "quadruped" else 0, self.sim.action_spec()
+        low, high = (-1, 1) if domain == "lqr" else (spec.minimum, spec.maximum)  # lqr has no bounds
+        self.action_space = gym.spaces.Box(low, high, spec.shape, np.float64)
 
-    def render(self, size: int = 84) -> np.ndarray:
-        return self.sim.physics.render(size, size, self.camera).transpose(2, 0, 1)
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[int, dict]:
+        self.sim.task.random.seed(seed or 0)
+        for _ in range(100):  # some tasks let the physics settle, which can fail too
+            with suppress(self.unstable):
+                self.sim.reset()
+                return 0, {}
+        raise RunError("the physics is unstable from every start")
 
-    def simulate(self, action: list[float]) -> tuple[float, bool]:
-        control, reward = self.low + (np.array(action) + 1) / 2 * (self.high - self.low), 0.0
-        for _ in range(self.args.repeat):
-            outcome = self.sim.step(control)
-            reward += float(outcome.reward)
-            if outcome.last():
-                break
-        self.score += reward
+    def step(self, action: np.ndarray) -> tuple[int, float, bool, bool, dict]:
+        try:
+            outcome = self.sim.step(action)
+        except self.unstable as error:
+            warnings.warn(f"an episode ends early. {error}", stacklevel=2)
+            return 0, 0.0, True, False, {}
+        return 0, float(outcome.reward), outcome.discount == 0, outcome.last(), {}
+
+    def render(self, size: int = 84) -> Any:
+        return self.sim.physics.render(size, size, self.camera)
+
+    def close(self) -> None:
+        self.sim.physics.free()
+
+
+def make_env(args: Args, purpose: str) -> "Episodes":
+    """84x84 frames, and actions in [-1, 1]."""
+    require(args.total_timesteps % args.repeat == 0, f"--total-timesteps must divide by the repeat, {args.repeat}")
+    if is_own(args.env):  # with a border, so that no shift pushes a pixel out of sight
+        env: Any = fit_frames(make_own_env(args.env, gym.spaces.Box, args.repeat), 74, border=5)
+    else:
+        require(1000 % args.repeat == 0, "--action-repeat must divide an episode, 1000")
+        env = gym.wrappers.RepeatAction(gym.wrappers.TimeLimit(Control(*benchmark_envs()[args.env]), 1000), args.repeat)
+        env = fit_frames(gym.wrappers.AddRenderObservation(env), 84, border=0)
+    space = env.action_space
+    low = np.where(space.bounded_below, space.low, np.where(space.bounded_above, space.high - 2, -1))
+    high = np.where(space.bounded_above, space.high, low + 2)  # a missing bound is 2 from the other
+
+    def rescale(action: list[float]) -> np.ndarray:
+        require(np.isfinite(action).all(), "the actor's output is not finite", FloatingPointError)
+        return (low + (np.reshape(action, space.shape) + 1) / 2 * (high - low)).clip(low, high).astype(space.dtype)
+
+    env = gym.wrappers.TransformAction(env, rescale, gym.spaces.Box(-1, 1, (low.size,)))
+    return Episodes(env, STACK, args.seed, purpose)
+
+
+def make_own_env(name: str, actions: type, repeat: int = 1) -> gym.Env:
+    """Any Gymnasium environment with this kind of actions, seen through its rendering if it gives no image."""
+    env: Any = gym.make(name)
+    advice = "rqdia_drq_dmc.py takes a Box, and adat_rainbow.py and the other two take Discrete"
+    require(isinstance(env.action_space, actions), f"{name} has {type(env.action_space).__name__} actions. {advice}")
+    space = env.observation_space
+    image = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and space.high.max() in (1, 255)
+    if not image:
+        require("rgb_array" in env.metadata["render_modes"], f"{name} has neither images nor rgb_array rendering")
+        env.close()
+        env = gym.make(name, render_mode="rgb_array")
+        env.reset(seed=0)
+        env.render()  # MuJoCo places its camera now, and so not after an unseeded reset
+    if start := getattr(env.action_space, "start", 0):
+        env = gym.wrappers.TransformAction(env, lambda a: a + start, gym.spaces.Discrete(env.action_space.n))
+    env = gym.wrappers.RepeatAction(env, repeat)
+    return env if image else gym.wrappers.AddRenderObservation(env)
+
+
+def fit_frames(env: Any, size: int, border: int) -> gym.Env:
+    """Turn images of any size and layout into square frames [C, H, W] of 0..255, with a black border."""
+    white = env.observation_space.high
+    scale = 255 / float(white.max())
+
+    def fit(image: np.ndarray) -> np.ndarray:
+        x = torch.tensor(np.atleast_3d(image).astype(np.float32)) * scale
+        x = x.permute(2, 0, 1) if x.shape[2] <= max(x.shape[0], 4) else x  # unless channels come first already
+        return F.pad(F.adaptive_avg_pool2d(x, size), [border] * 4).round().byte().numpy()
+
+    return gym.wrappers.TransformObservation(env, fit, gym.spaces.Box(0, 255, fit(white).shape, np.uint8))
+
+
+class Episodes(gym.Wrapper):
+    """Stacks frames, seeds each episode and records its actions. Playing them again resumes the episode."""
+
+    action_space: Any
+
+    def __init__(self, env: Any, stack: int, seed: int, purpose: str) -> None:
+        channels, h, w = env.observation_space.shape
+        env = gym.wrappers.FrameStackObservation(env, stack)
+        super().__init__(gym.wrappers.ReshapeObservation(env, (stack * channels, h, w)))
+        self.entropy, self.episode = [seed, *purpose.encode()], -1  # no two runs or purposes share seeds
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        self.episode += 1
+        rng = np.random.default_rng([*self.entropy, *b" %d" % self.episode])
+        self.seed, self.actions, self.score = int(rng.integers(2**31) if seed is None else seed), list[Any](), 0.0
+        self.obs, info = self.env.reset(seed=self.seed, options=options)
+        return self.obs, info
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
         self.actions.append(action)
-        return reward, bool(outcome.discount == 0)
-
-    def step(self, action: np.ndarray) -> Step:
-        require(np.isfinite(action).all(), "the actor's output is not finite. Try a lower --learning-rate")
-        reward, terminal = self.simulate(action.tolist())
-        obs, self.obs = self.obs, np.concatenate([self.obs[3:], self.render()])
-        last = terminal or len(self.actions) * self.args.repeat == EPISODE
-        return Step(obs, action, reward, self.obs, terminal, last)
+        self.score += float(reward)
+        return self.obs, float(reward), terminated, truncated, info
 
     def state_dict(self) -> dict[str, Any]:
-        return {"episode": self.episode, "actions": self.actions, "obs": torch.tensor(self.obs)}
+        return dict(episode=self.episode, seed=self.seed, actions=self.actions, obs=torch.tensor(self.obs))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Play the episode again. The physics' own saved state is incomplete: reacher loses its target."""
-        self.reset(state["episode"])
-        for action in state["actions"]:
-            self.simulate(action)
-        self.obs = state["obs"].numpy()
-
-
-def observe(env: Env, device: torch.device) -> Tensor:
-    return torch.from_numpy(env.obs)[None].to(device)
+        self.episode = state["episode"] - 1
+        self.reset(seed=state["seed"])
+        ended = any(any(self.step(action)[2:4]) for action in state["actions"])  # terminated or truncated
+        if ended or not np.array_equal(self.obs, state["obs"].numpy()):
+            warnings.warn("the episode cannot be replayed from its seed, so a new one begins", stacklevel=2)
+            self.reset()
 
 
 # ---- Agent and training ----
 
 
+def require_bf16(args: Args, device: torch.device) -> None:
+    cpu = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    native = not args.bf16 or cpu or (device.type == "cuda" and torch.cuda.is_bf16_supported(False))
+    require(native, f"this {device.type} has no bfloat16 instructions, so --bf16 would be slower. Leave it out")
+
+
 class Agent(nn.Module):
-    def __init__(self, args: Args, action_dim: int, device: torch.device) -> None:
+    def __init__(self, args: Args, obs_shape: Any, action_dim: int, device: torch.device) -> None:
         super().__init__()
         self.args, self.device, self.target_entropy = args, device, -action_dim
         self.actor = Actor(action_dim).apply(initialise)
-        self.critic = Critic(action_dim).apply(initialise)
+        self.critic = Critic(obs_shape[0], action_dim).apply(initialise)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.initial_alpha)))
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        adam = partial(torch.optim.Adam, lr=args.learning_rate, fused=True)
+        self.autocast = partial(torch.autocast, device.type, torch.bfloat16, enabled=args.bf16)
+        adam = partial(torch.optim.Adam, lr=args.learning_rate, fused=True, capturable=args.cudagraphs)
+        temperature: Any = {"params": [self.log_alpha], "lr": args.alpha_learning_rate, "betas": (0.5, 0.999)}
         self.critic_optimizer = adam(self.critic.parameters())
-        self.actor_optimizer = adam(self.actor.parameters())
-        self.alpha_optimizer = adam([self.log_alpha], lr=args.alpha_learning_rate, betas=(0.5, 0.999))
+        self.actor_optimizer = adam([{"params": self.actor.parameters()}, temperature])
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
-        return self.actor(self.critic.encoder[0](obs))[0]
+        return self.actor(self.critic.encoder.maps(obs))[0]
 
     def update_critic(self, replay: Replay) -> tuple[Tensor, dict[str, Tensor]]:
         """One gradient step on the encoder and the Q heads. Returns the batch's states too, for the actor."""
-        batch, n = replay.sample(), self.args.batch_size
-        views = torch.cat([batch.obs, random_shift(batch.obs)])  # [2N, C, H, W]: clean, then shifted
-        next_views = torch.cat([batch.next_obs, random_shift(batch.next_obs)])
-        with torch.no_grad():
-            next_actions, log_probs = self.actor(self.critic.encoder[0](next_views))
-            next_q = self.target(self.target.encoder(next_views), next_actions).view(2, 2, n)
-            targets = soft_target(batch.rewards, batch.discounts, next_q, log_probs.view(2, n), self.log_alpha.exp())
+        args, slots = self.args, replay.sample()
+        obs, next_obs = replay.observations(slots), replay.observations((slots + 1) % replay.capacity)
+        views = torch.cat([obs, random_shift(obs)])  # [2N, C, H, W]: clean, then shifted
+        next_views = torch.cat([next_obs, random_shift(next_obs)])
 
-        # The loss is critic_loss + aux_coef * rqdia_loss. Each leaves its gradient on `features`,
-        # and one pass then takes the sum through the encoder.
-        encoded = self.critic.encoder(views)
-        features = encoded.detach().requires_grad_()  # [2N, D]
+        with torch.no_grad(), self.autocast():  # y = r + gamma (min Q' - alpha log pi), averaged over views
+            next_actions, log_probs = self.actor(self.critic.encoder.maps(next_views))
+            next_q = self.target(self.target.encoder(next_views), next_actions).amin(0)
+            next_values = (next_q - self.log_alpha.exp() * log_probs).view(2, -1).mean(0)
+            targets = replay.rewards[slots] + replay.discounts[slots] * next_values
+
+        with self.autocast():
+            features, actions = self.critic.encoder(views), replay.actions[slots]
+            q = self.critic(features, actions.repeat(2, 1)).view(2, 2, -1)  # [critics, views, N]
+            loss = ((q - targets) ** 2).mean(2).sum()
+            logs = {"qf_loss": loss, "q_values": q.mean()}
+            if args.aux == "rqdia":
+                clean, shifted = features.chunk(2)
+                logs["aux_loss"] = rqdia_term(self.critic, clean, shifted, actions, args)
+                loss = loss + args.aux_coef * logs["aux_loss"]
+
         self.critic_optimizer.zero_grad()
-        q = self.critic(features, batch.actions.repeat(2, 1)).view(2, 2, n)
-        loss = critic_loss(q, targets)
         loss.backward()
-        logs = {"qf_loss": loss.detach(), "q_values": q.detach().mean()}
-        if self.args.aux == "rqdia":
-            logs["aux_loss"] = self.backward_rqdia(features[:n], features[n:], batch.actions)
-        encoded.backward(features.grad)
         self.critic_optimizer.step()
-        return batch.obs, logs
-
-    def backward_rqdia(self, features: Tensor, aug_features: Tensor, actions: Tensor) -> Tensor:
-        """Add the rQdia loss's gradients. A CPU takes a few states at a time, as all pairs would fill a gigabyte."""
-
-        def q_fn(features: Tensor, actions: Tensor) -> Tensor:
-            q = self.critic(features, actions)
-            return q.amin(0, keepdim=True) if self.args.rqdia_min_q else q
-
-        n = len(features)
-        actions = actions[: max(1, round(self.args.rqdia_action_fraction * n))]
-        losses, size = [], CPU_STATES if features.is_cpu else n
-        for clean, augmented in zip(features.split(size), aug_features.split(size), strict=True):
-            loss = len(clean) / n * rqdia_loss(q_fn, clean, augmented, actions)
-            (self.args.aux_coef * loss).backward()
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+        return obs, {name: value.detach() for name, value in logs.items()}
 
     def update_actor(self, obs: Tensor) -> dict[str, Tensor]:
-        """One gradient step on the actor and one on the temperature, from the clean view."""
-        convolutions, trunk = self.critic.encoder
-        with torch.no_grad():
-            maps = convolutions(obs)
-            features = trunk(maps)
-        actions, log_probs = self.actor(maps)
-        alpha = self.log_alpha.exp()
-        losses = {
-            "actor_loss": actor_loss(self.critic(features, actions), log_probs, alpha),
-            "alpha_loss": alpha_loss(alpha, log_probs, self.target_entropy),
-        }
-        for loss, optimizer in zip(losses.values(), [self.actor_optimizer, self.alpha_optimizer], strict=True):
-            optimizer.zero_grad()
-            loss.backward(inputs=optimizer.param_groups[0]["params"])  # through the Q heads, but not into them
-            optimizer.step()
-        return {name: x.detach() for name, x in (losses | {"alpha": alpha, "entropy": -log_probs.mean()}).items()}
+        """One gradient step on the actor and the temperature, from the clean view."""
+        with self.autocast():
+            with torch.no_grad():  # only the critic's loss trains the convolutions
+                maps = self.critic.encoder.maps(obs)
+                features = self.critic.encoder.trunk(maps)
+            actions, log_probs = self.actor(maps)
+            q = self.critic(features, actions).amin(0)  # the more doubtful critic's
+        alpha, entropy = self.log_alpha.exp(), -log_probs.mean()
+        actor_loss = -q.mean() - alpha.detach() * entropy
+        alpha_loss = alpha * (entropy.detach() - self.target_entropy)  # alpha falls while entropy is too high
+
+        self.actor_optimizer.zero_grad()
+        (actor_loss + alpha_loss).backward(inputs=[*self.actor.parameters(), self.log_alpha])  # not the Q heads
+        self.actor_optimizer.step()
+        logs = {"actor_loss": actor_loss, "alpha_loss": alpha_loss, "alpha": alpha, "entropy": entropy}
+        return {name: value.detach() for name, value in logs.items()}
 
     @torch.no_grad()
     def update_target(self) -> None:
@@ -510,350 +509,300 @@ class Agent(nn.Module):
             target.lerp_(online, self.args.encoder_tau if name.startswith("encoder") else self.args.tau)
 
 
-def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
+def evaluate(agent: Agent, args: Args, on_step: Callable[[Episodes], Any]) -> dict[str, list[float]]:
     """Returns of whole episodes under the policy's mean action."""
-    env, returns = Env(args, "evaluate"), []
-    agent.eval()
-    for episode in range(args.eval_episodes):
-        env.reset(episode)
-        while not env.step(agent.act(observe(env, agent.device))[0].cpu().numpy()).last:
-            pass
-        returns.append(env.score)
-    agent.train()
+    returns = []
+    with make_env(args, "evaluate") as env:
+        for _ in range(args.eval_episodes):
+            obs, done = env.reset()[0], False
+            while not done:
+                on_step(env)
+                action = agent.act(torch.as_tensor(obs[None], device=agent.device))[0]
+                obs, _, terminated, truncated, _ = env.step(action.tolist())
+                done = terminated or truncated
+            returns.append(env.score)
     return {"returns": returns}
 
 
 def train(args: Args) -> float:
     """Train, or continue the run with these settings, and return its score."""
-    args = replace(args, env=find_env(args.env))
-    require(args.total_timesteps % args.repeat == 0, f"--total-timesteps must divide by the repeat, {args.repeat}")
-    if args.total_timesteps <= args.learning_starts * args.repeat:
-        print("warning: the budget ends before --learning-starts, so nothing will be learnt", file=sys.stderr)
-    device = set_up(args)
-    env = Env(args, "train")
-    replay, agent = Replay(args, env.action_dim, device), Agent(args, env.action_dim, device)
-    act = graphed(args, device, agent.act)
-    update_critic = graphed(args, device, partial(agent.update_critic, replay), agent.critic_optimizer)
-    update_actor = graphed(args, device, agent.update_actor, agent.actor_optimizer, agent.alpha_optimizer)
+    with Run(args) as run:
+        env = run.enter_context(make_env(run.args, "train"))
+        args, device, obs_shape, (action_dim,) = run.args, run.device, env.reset()[0].shape, env.action_space.shape
+        require_bf16(args, device)
+        agent, replay = Agent(args, obs_shape, action_dim, device), Replay(args, obs_shape, action_dim).to(device)
+        act, update_actor = run.graphed(agent.act), run.graphed(agent.update_actor)
+        update_critic = run.graphed(partial(agent.update_critic, replay))
+        parts = dict(agent=agent, critic_optimizer=agent.critic_optimizer, actor_optimizer=agent.actor_optimizer)
+        renderer = "" if is_own(args.env) else f", renderer {start_opengl()}"
+        if (score := run.resume(parts | dict(replay=replay, env=env), renderer)) is not None:
+            return score
+        if args.total_timesteps <= args.learning_starts * args.repeat:
+            warnings.warn("the budget ends before --learning-starts, so nothing will be learnt", stacklevel=2)
 
-    optimizers = {name: value for name, value in vars(agent).items() if name.endswith("_optimizer")}
-    with open_run(args, device, {"agent": agent, "replay": replay, "env": env} | optimizers) as run:
-        benchmarks = (100_000, 500_000)
-        for control_step in run.steps(partial(evaluate, agent, args), args.repeat, log_every=50, milestones=benchmarks):
-            step = control_step // args.repeat
-            warming_up = step <= args.learning_starts
-            action = torch.rand(env.action_dim) * 2 - 1 if warming_up else act(observe(env, device))[0].cpu()
-            played = env.step(action.numpy())
-            replay.add(played)
-            if played.last:
-                run.log_episode(control_step, env.score, len(env.actions) * args.repeat)
-                env.reset(env.episode + 1)
-            if warming_up:
-                continue
-            obs, logs = update_critic()
-            run.losses |= logs
-            if step % args.policy_frequency == 0:
-                run.losses |= update_actor(obs)
-            if step % args.target_network_frequency == 0:
-                agent.update_target()
-    return run.score
+        obs, losses = torch.as_tensor(env.obs, device=device), dict[str, Tensor]()
+        for step in range(run.step // args.repeat + 1, args.total_timesteps // args.repeat + 1):  # agent steps
+            if run.step % args.eval_frequency < args.repeat or run.step in (100_000, 500_000):
+                run.evaluate(agent)
+
+            if not env.actions:
+                replay.start_episode(obs)
+            learning = step > args.learning_starts
+            action = act(obs[None])[0] if learning else torch.rand(action_dim, device=device) * 2 - 1
+            next_obs, reward, terminated, truncated, _ = env.step(action.tolist())
+            obs = torch.as_tensor(next_obs, device=device)
+            replay.add(action, reward, obs, terminated)
+            if terminated or truncated:
+                length = len(env.actions) * args.repeat
+                run.log(step * args.repeat, "charts", episodic_return=env.score, episodic_length=length)
+                obs = torch.as_tensor(env.reset()[0], device=device)
+
+            if learning:
+                states, logs = update_critic()
+                losses |= logs | (update_actor(states) if step % args.policy_frequency == 0 else {})
+                if step % args.target_network_frequency == 0:
+                    agent.update_target()
+                if step % 50 == 0:
+                    run.log(step * args.repeat, "losses", **losses)
+            run.end_step(step * args.repeat)
+
+        run.evaluate(agent)
+        return run.finish(agent)
 
 
 # ---- Plumbing, the same in all four scripts: nothing below is about the algorithm ----
 
-FORMAT = 1  # of the files in a run folder
+FORMAT = 2  # of the files in a run folder
+SOURCE = Path(__file__).read_text("utf-8")  # read now, since the file may be edited while it runs
 CHECKPOINT_SECONDS = 300
-PACKAGES = ["torch", "numpy", "ale-py", "procgen", "procgen-mirror", "dm-control", "mujoco"]
 
 
-def require(condition: object, message: str) -> None:
+class RunError(Exception):
+    """A fault that the user can mend."""
+
+
+def require(condition: object, message: str, kind: type[Exception] = RunError) -> None:
     if not condition:
-        sys.exit(f"error: {message}")
+        raise kind(message)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def require_range(args: Args, names: str, low: float, high: float = math.inf) -> None:
-    allowed = f"from {low} to {high}" if high < math.inf else f"finite and at least {low}"
+def check_flags(args: Args, names: str, low: float, high: float = math.inf) -> None:
     for name in names.split():
-        value = getattr(args, name)
-        require(low <= value <= high and value < math.inf, f"{flag(name)} must be {allowed}, not {value}")
+        value, flag = getattr(args, name), "--" + name.replace("_", "-")
+        valid = value is None or (low <= value <= high and value < math.inf)
+        require(valid, f"{flag} must be from {low} to {high}, not {value}")
 
 
-def match_name(typed: str, names: Iterable[str]) -> str:
-    """The name that was meant, whatever the case and the punctuation."""
-    known = {name.lower().replace("_", ""): name for name in names}
-    key = re.sub(r"[\W_]", "", typed.lower())
-    if key not in known:
-        nearest = ", ".join(known[near] for near in difflib.get_close_matches(key, known, cutoff=0))
-        sys.exit(f"error: --env: no environment is called {typed!r}. The nearest names are {nearest}.")
+def is_own(name: str) -> bool:
+    """Whether this is the Gymnasium id of an environment from outside the benchmark."""
+    return ":" in name or (name in gym.registry and "ale_py" not in str(gym.spec(name).entry_point))
+
+
+def find_env(typed: str) -> str:
+    """The environment that was meant, whatever the case and the punctuation."""
+    module, _, name = typed.strip().rpartition(":")
+    if module and not re.fullmatch(AFFIXES, module):
+        sys.path.insert(0, os.getcwd())
+        return import_module(module.removesuffix(".py").replace("/", ".").strip(".")).__name__ + ":" + name
+    if is_own(name := {each.lower(): each for each in gym.registry}.get(name.lower(), name)):
+        return name
+    simplify = partial(re.sub, AFFIXES + r"|-v\d$|[\W_]", "")
+    known, key = {simplify(each): each for each in benchmark_envs()}, simplify(name.lower())
+    nearest = ", ".join(known[each] for each in get_close_matches(key, known, cutoff=0))
+    require(key in known, f"--env: {typed!r} is no Gymnasium id or module:id. The nearest names are {nearest}")
     return known[key]
 
 
-def make_seeds(seed: int, purpose: str, count: int) -> list[int]:
-    """Seeds that are unrelated to those of any other run or purpose."""
-    return np.random.default_rng([seed, *purpose.encode()]).integers(2**31, size=count).tolist()
+def digest(value: object) -> str:
+    return sha256(json.dumps(value).encode()).hexdigest()[:8]
 
 
-def set_up(args: Args) -> torch.device:
-    torch.manual_seed(args.seed)
-    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
-    if not (args.cuda and torch.cuda.is_available()):
-        return torch.device("cpu")
-    torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
-    torch.backends.cudnn.benchmark = True
-    return torch.device("cuda")
+def read(path: Path) -> dict[str, Any]:
+    with suppress(Exception):
+        if path.suffix == ".json":
+            found = json.loads(path.read_bytes())
+        elif ZipFile(path).testzip() is None:  # torch does not verify checksums
+            found = torch.load(path, weights_only=True, mmap=True)
+        if found.keys() >= {"format", "script", "args"}:
+            return found
+    raise RunError(f"{path} is damaged, or not from this program. Move its whole folder away")
 
 
-def allocate(device: torch.device, sized_by: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+def write(path: Path, content: dict[str, Any]) -> None:
+    """All or nothing: a kill or a full disk leaves the file as it was."""
     try:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    except RuntimeError:
-        sys.exit(f"error: {math.prod(shape) * dtype.itemsize / 1e9:.1f} GB do not fit on {device}; lower {sized_by}")
-
-
-def graphed(args: Args, device: torch.device, fn: Callable, *optimizers: torch.optim.Optimizer) -> Callable:
-    """With --cudagraphs, record `fn` at its fourth call and replay that from then on, free of Python's overhead.
-
-    `fn` takes tensors, keeps its shapes, and finds all else that changes in tensors which stay in place.
-    """
-    if not (args.cudagraphs and device.type == "cuda"):
-        return fn
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    calls, inputs, outputs = 0, [], None
-
-    def call(*tensors: Tensor) -> Any:
-        nonlocal calls, inputs, outputs
-        calls += 1
-        if calls < 4:  # torch asks for a few plain calls on a side stream first
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream):
-                outputs = fn(*tensors)
-            torch.cuda.synchronize()
-            return outputs
-        if calls == 4:
-            inputs = [tensor.clone() for tensor in tensors]
-            for group in groups:
-                group["capturable"] = True  # fused Adam always is, but refuses to be recorded unless told
-            with torch.cuda.graph(graph, stream=stream):
-                outputs = fn(*inputs)
-            for group in groups:
-                group["capturable"] = False
-        for recorded, tensor in zip(inputs, tensors, strict=True):
-            recorded.copy_(tensor)
-        graph.replay()
-        return outputs
-
-    return call
-
-
-def on_cpu(data: Any) -> Any:
-    """Through NumPy, so that saving a slice neither copies it nor saves the tensor that it was cut from."""
-    if isinstance(data, dict):
-        return {key: on_cpu(value) for key, value in data.items()}
-    return torch.from_numpy(data.cpu().numpy()) if isinstance(data, Tensor) else data
-
-
-class Stopped(BaseException):
-    """SIGINT or SIGTERM has arrived."""
-
-
-class Run:
-    """A run's progress and its folder. `parts` are all that a checkpoint must hold; each has a `state_dict`."""
-
-    writer: SummaryWriter
-    bar: tqdm
-
-    def __init__(self, args: Args, device: torch.device, parts: dict[str, Any]) -> None:
-        self.args, self.device, self.parts = args, device, parts
-        self.settings = {k: v for k, v in asdict(args).items() if k not in ("cuda", "cudagraphs", "run_dir")}
-        digest = hashlib.sha256(json.dumps([SCRIPT, self.settings], sort_keys=True).encode()).hexdigest()[:8]
-        name = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__{digest}")
-        self.folder = Path(args.run_dir or Path("runs", name)).expanduser()
-        self.step, self.score, self.finished, self.signal = 0, math.nan, False, 0
-        self.evaluations: list[dict[str, Any]] = []
-        self.losses: dict[str, Tensor] = {}  # of the latest update
-        self.fallback: dict[str, Any] | None = None  # the state to save if a signal arrives now
-        self.started = self.saved = time.monotonic()
-
-    def steps(self, evaluate: Callable, stride: int, log_every: int, milestones: Iterable[int] = ()) -> Iterator[int]:
-        """Yield the count that each remaining step will reach. Between steps: log, evaluate, save and stop."""
-        if self.finished:
-            return
-        total, period = self.args.total_timesteps // stride * stride, self.args.eval_frequency
-        first, since = self.step, time.monotonic()
-        self.bar = tqdm(total=total, initial=first, unit="step", unit_scale=True, miniters=0, smoothing=0.05)
-        with self.bar:
-            while (evaluated := self.evaluations[-1]["step"] if self.evaluations else 0) < total:
-                if self.signal:
-                    raise Stopped
-                due = self.step // period > evaluated // period or self.step in (total, *milestones)
-                if due and self.step > evaluated:
-                    self.evaluate(evaluate)
-                    continue
-                if time.monotonic() - self.saved > CHECKPOINT_SECONDS:
-                    self.save(self.state())
-                yield self.step + stride
-                self.step += stride
-                self.bar.update(self.step - self.bar.n)
-                if self.step // stride % log_every == 0:
-                    self.require_finite(self.losses)
-                    for name, value in self.losses.items():
-                        self.writer.add_scalar(f"losses/{name}", value.item(), self.step)
-                    self.writer.add_scalar("charts/SPS", (self.step - first) / (time.monotonic() - since), self.step)
-        self.finish()
-
-    def evaluate(self, evaluate: Callable[[], dict[str, list[float]]]) -> None:
-        self.require_finite(self.losses | self.parts["agent"].state_dict())
-        self.bar.set_description("evaluating")
-        with self.interruptible(self.state()):
-            results = evaluate()
-        self.bar.set_description("")
-        self.evaluations.append({"step": self.step} | results)
-        self.save(self.state())  # before logging, so that no resumed run logs this evaluation again
-        for key, returns in results.items():
-            self.writer.add_scalar(f"eval/episodic_{key.removesuffix('s')}", np.mean(returns), self.step)
-        self.writer.flush()
-
-    def log_episode(self, step: int, score: float, length: int) -> None:
-        self.writer.add_scalar("charts/episodic_return", score, step)
-        self.writer.add_scalar("charts/episodic_length", length, step)
-        self.bar.set_postfix_str(f"return={score:g}", refresh=False)
-
-    def require_finite(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            advice = "Any earlier checkpoint is kept; try a lower --learning-rate"
-            require(tensor.isfinite().all(), f"{name} is not finite at step {self.step}. {advice}")
-
-    @contextmanager
-    def interruptible(self, state: dict[str, Any]) -> Iterator[None]:
-        """For long work: a signal abandons it at once, and the run resumes from `state`."""
-        self.fallback = state
-        if self.signal:
-            raise Stopped
-        yield
-        self.fallback = None
-
-    def on_signal(self, number: int, _frame: object) -> None:
-        self.signal = number
-        if self.fallback and sys.exc_info()[0] is not Stopped:  # a second signal must not upset the first one's save
-            raise Stopped
-
-    def state(self) -> dict[str, Any]:
-        rng = {"cpu": torch.get_rng_state()}
-        if self.device.type == "cuda":
-            rng["cuda"] = torch.cuda.get_rng_state()
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        return {"step": self.step, "evaluations": self.evaluations, "rng": rng, "parts": parts}
-
-    def save(self, state: dict[str, Any]) -> None:
-        self.require_finite(self.losses | state["parts"]["agent"])
-        self.writer.flush()
-        self.write("checkpoint.pt", state | {"wall_seconds": time.monotonic() - self.started})
-        self.saved = time.monotonic()
-
-    def resume(self) -> None:
-        """Take up whatever the folder holds, having checked that all of it belongs to this run."""
-        names = ["settings.json", "result.json", "checkpoint.pt", "model.pt"]
-        found = {name: self.read(name) for name in names if (self.folder / name).exists()}
-        if result := found.get("result.json"):
-            self.step, self.score, self.finished = result["steps"], result["score"], True
-            (self.folder / "checkpoint.pt").unlink(missing_ok=True)
-        elif state := found.get("checkpoint.pt"):
-            self.step, self.evaluations = state["step"], state["evaluations"]
-            self.started -= state["wall_seconds"]
-            for name, part in self.parts.items():  # replay copies from the mapped file; others would keep it open
-                part.load_state_dict(state["parts"][name] if name == "replay" else copy.deepcopy(state["parts"][name]))
-            torch.manual_seed(self.args.seed + self.step)  # for a GPU that the run has only now moved to
-            torch.set_rng_state(state["rng"]["cpu"])
-            if self.device.type == "cuda" and "cuda" in state["rng"]:
-                torch.cuda.set_rng_state(state["rng"]["cuda"])
-        else:
-            require("model.pt" not in found, f"{self.folder} has a model.pt but no result. Choose another --run-dir")
-            self.write("settings.json", {})
-
-    def finish(self) -> None:
-        self.score, self.finished = float(np.mean(self.evaluations[-1]["returns"])), True
-        installed = {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
-        result = {"method": self.args.method, "env": self.args.env, "seed": self.args.seed, "steps": self.step}
-        result |= {"score": self.score, "evaluations": self.evaluations}
-        result |= {"versions": {"python": platform.python_version()} | installed, "device": str(self.device)}
-        self.write("model.pt", {"weights": self.parts["agent"].state_dict()})
-        self.write("result.json", result | {"wall_seconds": round(time.monotonic() - self.started, 1)})
-        (self.folder / "checkpoint.pt").unlink()
-
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        """All or nothing: a kill or a full disk leaves the file as it was."""
-        content = {"format": FORMAT, "script": SCRIPT} | content | {"args": self.settings}
-        temporary = self.folder / f"{name}.tmp"
-        try:
-            with temporary.open("wb") as file:
-                if name.endswith(".json"):
-                    file.write(json.dumps(content).encode() + b"\n")
-                else:
-                    torch.save(on_cpu(content), file)
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(self.folder / name)
-        except (OSError, RuntimeError) as error:
-            temporary.unlink(missing_ok=True)
-            sys.exit(f"error: cannot write {self.folder / name}. Is the disk full? ({error.__context__ or error})")
-
-    def read(self, name: str) -> dict[str, Any]:
-        path, advice = self.folder / name, "Move it away, or choose another --run-dir"
-        try:
-            if name.endswith(".json"):
-                content = json.loads(path.read_bytes())
+        with (temporary := path.with_suffix(".tmp")).open("wb") as file:
+            if path.suffix == ".json":
+                file.write(json.dumps(content).encode() + b"\n")
             else:
-                with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
-                    require(archive.testzip() is None, f"{path} is damaged (wrong checksum). {advice}")
-                content = torch.load(path, weights_only=True, mmap=True)
-            version, script, settings = content["format"], content["script"], dict(content["args"])
-        except Exception as error:
-            sys.exit(f"error: {path} is damaged, or not from this program ({type(error).__name__}). {advice}")
-        require(version == FORMAT, f"{path} has format {version}, and this script reads {FORMAT}. Update the script")
-        require(script == SCRIPT, f"{self.folder} holds a run of {script}. Choose another --run-dir")
-        changed = [f"{flag(k)} {settings.get(k)} (now {v})" for k, v in self.settings.items() if settings.get(k) != v]
-        require(not changed, f"{self.folder} holds a run with {', '.join(changed)}. Choose another --run-dir")
-        return content
+                torch.save(tree_map_only(Tensor, lambda x: x.cpu(), content), file)
+            file.flush()
+            os.fsync(file)
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:
+        temporary.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path}. Is the disk full? ({error.__context__ or error})") from error
 
 
-@contextmanager
-def open_run(args: Args, device: torch.device, parts: dict[str, Any]) -> Iterator[Run]:
-    """Lock the run folder and resume from it; turn a signal into a checkpoint and an exit."""
-    run = Run(args, device, parts)
-    unused = " (--cudagraphs applies only to a GPU)" if args.cudagraphs and device.type != "cuda" else ""
-    print(f"{args.method} on {args.env}, device {device}{unused}, run folder {run.folder}", flush=True)
-    try:
-        run.folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(run.folder / ".lock", timeout=0), ExitStack() as cleanup:
-            run.resume()
-            if not run.finished:
-                # TensorBoard drops what an earlier process logged after its last checkpoint.
-                run.writer = cleanup.enter_context(SummaryWriter(run.folder, purge_step=run.step and run.step + 1))
-                if run.step == 0:
-                    run.writer.add_text("hyperparameters", textwrap.indent(json.dumps(run.settings, indent=0), "    "))
-            for number in (signal.SIGINT, signal.SIGTERM):
-                cleanup.callback(signal.signal, number, signal.signal(number, run.on_signal))
-            try:
-                yield run
-            except (Stopped, BrokenPipeError):  # Ctrl-C on `script | tee log` breaks the progress bar's pipe first
-                state, run.fallback = run.fallback or run.state(), None
-                run.save(state)
-                print(f"\nStopped and saved at step {run.step}. The same command continues the run.", file=sys.stderr)
-                sys.exit(128 + run.signal)
-    except filelock.Timeout:
-        sys.exit(f"error: another process is running in {run.folder}. Stop it, or choose another --run-dir")
-    except OSError as error:
-        sys.exit(f"error: cannot use the run folder {run.folder}: {error}")
-    print(f"Score {run.score:g} at step {run.step}. Results: {run.folder / 'result.json'}")
+class Run(ExitStack):
+    """A run's folder, which belongs to its settings and its code. `with` lets go of lock, logs and signals."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        plain = {k: v.item() for k, v in vars(args).items() if hasattr(v, "item")}  # from NumPy's numbers
+        self.args = args = replace(replace(args, **plain), env=find_env(args.env))
+        for k, kind in Args.__annotations__.items():
+            require(get_origin(kind) is not Literal or vars(args)[k] in get_args(kind), f"{k} must be {kind}")
+        settings, defaults = json.loads(json.dumps([vars(args), vars(Args())], default=str))
+        for name in ("run_dir", "allow_edits", "track", "cuda", "cudagraphs"):
+            del settings[name], defaults[name]
+        changed = sorted((k, v) for k, v in settings.items() if v != defaults[k] or k == "exp_name")
+        self.prefix = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__")
+        self.folder = Path(args.run_dir or f"runs/{self.prefix}{digest([SCRIPT, changed])}").expanduser()
+        module = sys.modules.get(args.env.rpartition(":")[0])  # the user's environment is code too
+        code = digest(SOURCE) + (f"+{digest(Path(str(module.__file__)).read_text('latin-1'))}" if module else "")
+        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, code=code)
+        self.header |= dict(args=settings, defaults=defaults)
+        self.progress: Any = dict(id=os.urandom(6).hex(), trained_by=[], evaluations=[], wall_seconds=0)
+        self.step, self.device = 0, torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
+        self.stop: BaseException | None = None  # a reason to leave at the next chance
+
+    def __enter__(self) -> "Run":
+        gpus = [0] if self.device.type == "cuda" else []
+        require(not gpus or torch.cuda.is_available(), "torch cannot use the GPU: update its driver, or --no-cuda")
+        self.enter_context(torch.random.fork_rng(gpus))
+        torch.manual_seed(self.args.seed)
+        return self
+
+    def graphed(self, function: Callable) -> Callable:
+        """With --cudagraphs, record `function` once and replay it. Only tensors may change between calls."""
+        if self.args.cudagraphs and self.device.type == "cuda":
+            return import_module("tensordict.nn").CudaGraphModule(function, warmup=3)
+        return function
+
+    def stored(self) -> dict[str, Any]:
+        """The folder's result, or else its checkpoint, or nothing. What belongs to another run is refused."""
+        for path in self.folder.parent.glob(f"{self.prefix}*/settings.json"):  # named by another hash
+            require(b'"format": 1,' not in path.read_bytes(), f"format 1: run tools/migrate.py on {path.parent}")
+        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt")]
+        if found := next((read(path) for path in paths if path.exists()), {}):
+            require(found["format"] == FORMAT, f"format {found['format']}: run tools/migrate.py on {self.folder}")
+            ours = {"script": SCRIPT} | self.header["args"]
+            theirs = self.header["defaults"] | found | found["args"]
+            changed = ", ".join(f"{k}={theirs[k]} (now {v})" for k, v in ours.items() if theirs[k] != v)
+            refusal = "For a new run, choose another --exp-name (or --run-dir, if you gave one)"
+            require(not changed, f"{self.folder} holds a run with {changed}. {refusal}")
+            require("weights" not in found, f"{self.folder} has a model but no result. {refusal}")
+            refusal = f"{self.folder} is from other code. {refusal}. To treat it as the same: --allow-edits"
+            require(found["code"] == self.header["code"] or self.args.allow_edits, refusal)
+        return found
+
+    def resume(self, parts: dict[str, Any], note: str = "") -> float | None:
+        """Lock the folder and restore `parts` from it. Returns the score if the run is finished already."""
+        args, folder = self.args, self.folder
+        print(f"{args.method} on {args.env}, device {self.device}{note}, run folder {folder}", flush=True)
+        try:
+            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
+        except OSError as error:  # a file system without flock gets a lock file instead
+            require(not isinstance(error, filelock.Timeout), f"another process is running in {folder}")
+            self.enter_context(filelock.SoftFileLock(folder / "running.lock", timeout=0))
+        self.parts, found = parts, self.stored()
+        if "score" in found:
+            print(f"Finished already, so nothing was trained. Score {found['score']:g}. Results: {folder}")
+            return found["score"]
+        self.step, self.progress = found.get("step", 0), {k: found.get(k, v) for k, v in self.progress.items()}
+        for name, state in found.get("parts", {}).items():
+            if "param_groups" in state:  # an optimiser keeps its own options, and lets go of the mapped file
+                state = parts[name].state_dict() | {"state": copy.deepcopy(state["state"])}
+            parts[name].load_state_dict(state)
+        self.begin()
+        return None
+
+    def begin(self) -> None:
+        """Keep the settings and the code, open the logs, and turn signals into requests to stop."""
+        self.progress["trained_by"] = list(dict.fromkeys([*self.progress["trained_by"], self.header["code"]]))
+        write(self.folder / "settings.json", self.header)
+        (self.folder / f"script.{digest(SOURCE)}.py").write_text(SOURCE, "utf-8")
+        if self.args.track:
+            run = dict(id=self.progress["id"], name=self.folder.name, config=self.header["args"], dir=self.folder)
+            self.callback(import_module("wandb").init(**run, resume="allow", sync_tensorboard=True).finish)
+        # TensorBoard drops what an earlier process logged after its last checkpoint.
+        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.step and self.step + 1))
+        self.writer.add_text("hyperparameters", "    " + json.dumps(self.header["args"]), self.step)
+        self.bar = self.enter_context(tqdm(total=self.args.total_timesteps, initial=self.step, smoothing=0))
+        with suppress(ValueError):  # only the main thread can listen
+            for number in (s for s in signal.Signals if re.fullmatch("SIG(INT|TERM|HUP|USR.|XCPU)", s.name)):
+                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # not under nohup
+                    before = signal.signal(number, lambda n, _: setattr(self, "stop", KeyboardInterrupt(n)))
+                    self.callback(signal.signal, number, before)
+        self.saved = time.monotonic()
+        self.end_step(self.step)
+
+    def log(self, step: int, group: str = "", **scalars: Any) -> None:
+        try:
+            self.bar.update(step - self.bar.n)
+            for name, value in scalars.items():
+                require(math.isfinite(value), f"{name} is not finite at step {step}", FloatingPointError)
+                self.writer.add_scalar(f"{group}/{name}", float(value), step)
+            if group == "losses":
+                self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
+        except OSError as error:  # a full disk or a closed pipe must not cost the work since the last save
+            self.stop = self.stop or error
+
+    def end_step(self, step: int, save: bool = False) -> None:
+        """Between steps all parts agree, so this is where a run saves and stops."""
+        self.step = step
+        self.log(step)
+        torch.manual_seed(hash((self.args.seed, step)))  # so a checkpoint needs no generator's state
+        if (stop := self.stop) or save or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
+            finite = all(weight.isfinite().all() for weight in self.parts["agent"].parameters())
+            require(finite, f"a weight is not finite at step {step}", FloatingPointError)
+            self.progress["wall_seconds"] += time.monotonic() - self.saved
+            self.saved, parts = time.monotonic(), {name: part.state_dict() for name, part in self.parts.items()}
+            write(self.folder / "checkpoint.pt", self.header | self.progress | dict(step=step, parts=parts))
+        if stop:
+            raise stop
+
+    def evaluate(self, agent: Agent) -> None:
+        """Once at a step, however often the run is stopped and resumed there."""
+        if self.step > max((each["step"] for each in self.progress["evaluations"]), default=0):
+            results = evaluate(agent.eval(), self.args, lambda _: self.end_step(self.step) if self.stop else None)
+            agent.train()
+            self.log(self.step, "eval", **{f"episodic_{key[:-1]}": np.mean(x) for key, x in results.items()})
+            self.progress["evaluations"].append({"step": self.step} | results)
+            self.end_step(self.step, save=True)
+
+    def finish(self, agent: Agent) -> float:
+        """Write the model and the result, whose score is the last evaluation's mean."""
+        args, score = self.args, float(np.mean(self.progress["evaluations"][-1]["returns"]))
+        names = "torch numpy gymnasium ale-py procgen procgen-mirror dm-control mujoco".split()
+        versions = {name: each.version for name in names for each in metadata.distributions(name=name)}
+        result = dict(method=args.method, env=args.env, own_env=is_own(args.env), seed=args.seed, steps=self.step)
+        result |= dict(score=score, device=str(self.device), versions=versions | {"python": sys.version.split()[0]})
+        write(self.folder / "model.pt", self.header | {"weights": agent.state_dict()})
+        write(self.folder / "result.json", self.header | result | self.progress)
+        (self.folder / "checkpoint.pt").unlink()
+        self.bar.close()
+        print(f"Score {score:g} at step {self.step}. Results: {self.folder}")
+        return score
 
 
 def main() -> None:
-    train(tyro.cli(Args))
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
+    warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy's remark on that
+    torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which convolutions use already
+    torch.backends.cudnn.benchmark = True
+    try:
+        train(tyro.cli(Args))
+    except KeyboardInterrupt as stop:
+        print("Stopped. The same command continues the run.", file=sys.stderr)
+        sys.exit(128 + (stop.args or [signal.SIGINT])[0])
+    except (RunError, FloatingPointError, OSError, ModuleNotFoundError, gym.error.Error) as error:
+        sys.exit(f"error: {error}")
+    except (RuntimeError, MemoryError) as error:
+        if re.search("allocate memory|out of memory|bad_alloc|MemoryError", repr(error)):
+            sys.exit("error: out of memory. Lower the size of the buffer, of a batch or of the rollout")
+        raise
 
 
 if __name__ == "__main__":

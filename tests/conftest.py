@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    torch.set_flush_denormal(False)  # training turns it on, and hypothesis refuses to draw floats then
+def seeded(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # module:Id and a script's copy add to it
+    torch.set_flush_denormal(False)  # a script's `main` turns it on, and hypothesis refuses to draw floats then
+    torch.set_float32_matmul_precision("highest")
     torch.manual_seed(0)

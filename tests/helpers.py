@@ -1,9 +1,12 @@
 """Small settings and made-up experience that several test files use."""
 
+import json
 import platform
+import signal
 import sys
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -37,8 +40,25 @@ TINY = {
 }
 
 
+CATCH = dict(
+    env="examples.catch:Catch-v0", total_timesteps=12, learning_starts=8, n_step=2, batch_size=2, eval_episodes=1
+)
+
+
 def tiny(script, **changes):
     return script.Args(**TINY[script] | {"eval_episodes": 1, "cuda": False} | changes)
+
+
+def flags(settings):
+    return [text for name, value in settings.items() for text in ("--" + name.replace("_", "-"), str(value))]
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def saved_step(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)["step"]
 
 
 def images(*shape):
@@ -61,30 +81,45 @@ def logged(folder):
     return {tag: [(e.step, make_ndarray(e.tensor_proto).item()) for e in events.Tensors(tag)] for tag in tags}
 
 
+OBS_SHAPE = {ppo: (6, 64, 64), adat: (4, 84, 84), der: (4, 84, 84), drq: (9, 84, 84)}
+
+
 def add_random_steps(script, replay, count, seed=0):
-    rng = np.random.default_rng(seed)
+    """In one episode of several lives, or a continuation of it."""
+    rng, device = np.random.default_rng(seed), replay.frames.device
+
+    def obs():
+        return torch.as_tensor(rng.integers(256, size=OBS_SHAPE[script], dtype=np.uint8), device=device)
+
+    if replay.slot < 0:
+        replay.start_episode(obs())
     for _ in range(count):
-        obs, next_obs = rng.integers(256, size=(2, 9 if script is drq else 4, 84, 84), dtype=np.uint8)
-        action = rng.uniform(-1, 1, 2).astype(np.float32) if script is drq else int(rng.integers(3))
-        terminal = bool(rng.random() < 0.2)
-        replay.add(script.Step(obs, action, float(rng.normal()), next_obs, terminal, terminal))
+        action = torch.tensor(rng.uniform(-1, 1, 2), device=device).float() if script is drq else int(rng.integers(3))
+        replay.add(action, float(rng.normal()), obs(), bool(rng.random() < 0.2))
 
 
 def learner(script, device=CPU, **changes):
     """An agent and its replay or rollout, with made-up experience in it. Needs no simulator."""
-    args = tiny(script, **changes)
+    args, shape = tiny(script, **changes), OBS_SHAPE[script]
     torch.manual_seed(args.seed)
+    agent = script.Agent(args, shape, {ppo: 15, drq: 2}.get(script, 3), device)
     if script is ppo:
-        agent, rollout = ppo.Agent(args, device), ppo.Rollout(args.num_steps, args.num_envs, device)
+        rollout = ppo.Rollout(args.num_steps, args.num_envs, shape, device)
         rollout.obs.copy_(images(*rollout.obs.shape))
         for t, obs in enumerate(rollout.obs):
             rollout.actions[t], rollout.log_probs[t], rollout.values[t], rollout.offsets[t] = agent.act(obs)
         rollout.advantages.normal_()
         return agent, rollout
-    agent = script.Agent(args, 2 if script is drq else 3, device)
-    replay = drq.Replay(args, 2, device) if script is drq else script.Replay(args, device)
+    replay = (drq.Replay(args, shape, 2) if script is drq else script.Replay(args, shape)).to(device)
     add_random_steps(script, replay, 12)
     return agent, replay
+
+
+def register(name, make):
+    """A Gymnasium id for a test's own environment."""
+    gym.registry.pop(name, None)
+    gym.register(name, lambda **options: make(**options), disable_env_checker=True)
+    return name
 
 
 def spy(monkeypatch, owner, name):
@@ -97,6 +132,19 @@ def spy(monkeypatch, owner, name):
 
     monkeypatch.setattr(owner, name, recording)
     return calls
+
+
+def stop_at(monkeypatch, script, step):
+    """Send SIGTERM, once, at the end of this step."""
+    end_step, stops = script.Run.end_step, [step]
+
+    def stopping(run, now, **options):
+        if now in stops:
+            stops.clear()
+            signal.raise_signal(signal.SIGTERM)
+        end_step(run, now, **options)
+
+    monkeypatch.setattr(script.Run, "end_step", stopping)
 
 
 def assert_gradients(module, reference, loss):

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import time
-from functools import partial
 
 name, function, call, number, *sys.argv[1:] = sys.argv[1:]
 script = importlib.import_module(name)
@@ -24,6 +23,6 @@ def signalling(*args, **kwargs):
     return original(*args, **kwargs)
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job ignores
 setattr(owner, attribute, signalling)
-script.SummaryWriter = partial(script.SummaryWriter, flush_secs=0.02)
 script.main()

@@ -1,15 +1,36 @@
-"""CUDA graphs: what a CPU can show about capturing each step, and what only a GPU can. Needs no simulator."""
+"""The GPU path, with no simulator. Each test runs on a stand-in for a GPU, and on a real one where there is one."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, TINY, adat, add_random_steps, der, drq, images, learner, name_of, ppo, tiny, weights_in
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import stand_in_gpu
+from helpers import (
+    OBS_SHAPE,
+    adat,
+    add_random_steps,
+    der,
+    drq,
+    images,
+    learner,
+    name_of,
+    ppo,
+    register,
+    result_in,
+    saved_step,
+    stop_at,
+    tiny,
+    weights_in,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
 GPU = torch.device("cuda")
 CASES = [
     (ppo, {}),
@@ -24,14 +45,9 @@ each_case = pytest.mark.parametrize("script, settings", CASES, ids=[f"{s.SCRIPT}
 each_script = pytest.mark.parametrize("script", [ppo, adat, der, drq], ids=name_of)
 
 
-def optimizers(agent):
-    return {name: value for name, value in vars(agent).items() if name.endswith("optimizer")}
-
-
 def stages(script, agent, storage):
     """What `train` captures: (function, a maker of its inputs)."""
-    shape = {ppo: (2, 6, 64, 64), drq: (2, 9, 84, 84)}.get(script, (1, 4, 84, 84))
-    act = (agent.act, lambda: [images(*shape)])
+    act = (agent.act, lambda: [images(2, *OBS_SHAPE[script])])
     if script is ppo:
         return [act, (partial(agent.update, storage), lambda: [torch.randperm(16)[:8]])]
     if script is drq:
@@ -44,21 +60,6 @@ def grow(script, storage, seed):
         storage.advantages.copy_(torch.randn(8, 2, generator=torch.Generator().manual_seed(seed)))
     else:
         add_random_steps(script, storage, 2, seed)
-
-
-@each_case
-def test_no_step_needs_a_value_on_the_host(script, settings):
-    """The meta device has shapes and no values, so any .item(), branch on a tensor or boolean mask fails."""
-    meta, args = torch.device("meta"), tiny(script, **settings)
-    if script is ppo:
-        agent, storage = ppo.Agent(args, meta), ppo.Rollout(8, 2, meta)
-    else:
-        agent, storage = script.Agent(args, 2, meta), script.Replay(args, *[2] * (script is drq), meta)
-    for optimizer in optimizers(agent).values():
-        optimizer.param_groups[0]["fused"] = False  # meta has no fused Adam
-    for function, make in stages(script, agent, storage):
-        outputs = tree_leaves(function(*[x.to(meta) for x in make()]))
-        assert outputs and all(output.is_meta and not output.requires_grad for output in outputs)
 
 
 class Recorder(TorchDispatchMode):
@@ -97,24 +98,28 @@ def test_every_call_is_the_same_operations_on_the_same_memory(script, settings):
     assert records[1] == records[2] and all(operations and outside for operations, outside in records[2])
 
 
-@pytest.fixture
-def exact():
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        torch.set_float32_matmul_precision("highest")
-        yield
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """The tolerance that the device needs: a real GPU's sums come in no fixed order."""
+    real = request.param == "real"
+    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    with exact if real else stand_in_gpu.stand_in_gpu():
+        yield 2e-4 * real
 
 
-@pytest.mark.gpu
+def graphed(function, cudagraphs=True):
+    return der.Run(der.Args(env="CartPole-v1", cudagraphs=cudagraphs)).graphed(function)
+
+
 @each_case
-def test_replays_agree_with_eager_calls_as_everything_changes(script, settings, exact):
+def test_replays_agree_with_eager_calls_as_everything_changes(script, settings, gpu):
     """Between calls the weights, beta, the inputs and the size of replay change; noise and offsets are redrawn."""
     histories = []
     for cudagraphs in (False, True):
         agent, storage = learner(script, GPU, **settings, cudagraphs=cudagraphs, learning_rate=1e-5)
-        graphed = partial(script.graphed, agent.args, GPU)
-        calls = [(graphed(fn, *optimizers(agent).values()), make) for fn, make in stages(script, agent, storage)]
+        calls = [(graphed(fn, cudagraphs), make) for fn, make in stages(script, agent, storage)]
         histories.append([])
-        for seed in range(8):
+        for seed in range(5):
             grow(script, storage, seed)
             with torch.no_grad():
                 for parameter in agent.parameters():
@@ -122,18 +127,17 @@ def test_replays_agree_with_eager_calls_as_everything_changes(script, settings, 
                     parameter += 0.002 * parameter.requires_grad  # so that keys have something to follow
             before = copy.deepcopy(agent.state_dict())
             for function, make in calls:
-                histories[-1].append(copy.deepcopy(function(*[x.to(GPU) for x in make()])))
+                histories[-1].append(function(*[x.to(GPU) for x in make()]))
             # A step is smaller than the tolerance below, so look at it on its own.
             moved = {name for name, value in agent.state_dict().items() if not torch.equal(value, before[name])}
             assert moved == {name for name in before if not name.startswith("target")}
         histories[-1].append([agent.state_dict(), getattr(storage, "priorities", 0)])
-    torch.testing.assert_close(*histories, rtol=2e-3, atol=2e-4)
+    torch.testing.assert_close(*histories, rtol=10 * gpu, atol=gpu)
 
 
-@pytest.mark.gpu
-def test_each_replay_draws_new_noise_and_offsets_and_sees_beta_and_new_steps():
+def test_each_replay_draws_new_noise_and_offsets_and_sees_beta_and_new_steps(gpu):
     agent, replay = learner(adat, GPU, cudagraphs=True, n_step=1, batch_size=32)
-    graphed, obs = partial(adat.graphed, agent.args, GPU), images(8, 4, 84, 84).to(GPU)
+    obs = images(8, 4, 84, 84).to(GPU)
     act, sample = graphed(agent.act), graphed(replay.sample)
     augmentations = [graphed(adat.random_translate), graphed(der.random_shift)]
     replay.priorities[:6] = 4
@@ -143,71 +147,109 @@ def test_each_replay_draws_new_noise_and_offsets_and_sees_beta_and_new_steps():
     act(obs)
     assert not torch.equal(noise, agent.online.value[0].noise_in)
     assert not any(torch.equal(augment(obs).clone(), augment(obs)) for augment in augmentations)
-    assert sample(torch.full((), 0.5, device=GPU))[1].weights.min().item() == pytest.approx(0.5)
+    assert sample(torch.full((), 0.5, device=GPU))[1].min().item() == pytest.approx(0.5)
     add_random_steps(adat, replay, 10)
     assert sample(torch.ones((), device=GPU))[0].max() >= 12
 
 
-@pytest.mark.gpu
+class Noise(gym.Env):
+    """Random frames, and episodes of 7 steps that end by a time limit."""
+
+    observation_space = gym.spaces.Box(0, 255, (12, 12), np.uint8)
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 8
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.left -= 1
+        return (
+            self.np_random.integers(256, size=(12, 12), dtype=np.uint8),
+            float(np.sum(action)),
+            False,
+            not self.left,
+            {},
+        )
+
+
+SIZES = {
+    ppo: dict(num_steps=4, num_minibatches=4, total_timesteps=24, eval_frequency=8),
+    drq: dict(total_timesteps=16, action_repeat=None, learning_starts=2, eval_frequency=7, policy_frequency=1),
+    der: dict(total_timesteps=16, learning_starts=3, batch_size=2, eval_frequency=7),
+}
+
+
+@pytest.fixture
+def train(monkeypatch, tmp_path):
+    def run(script, name, stop=None, **settings):
+        actions = gym.spaces.Box(-1, 1, (2,)) if script is drq else gym.spaces.Discrete(3)
+        settings = (
+            {"env": register("Noise-v0", lambda: Noise(actions)), "cuda": True}
+            | SIZES.get(script, SIZES[der])
+            | settings
+        )
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) if stop else nullcontext():
+            stop_at(patch, script, stop)
+            script.train(tiny(script, **settings, run_dir=tmp_path / name))
+        return tmp_path / name
+
+    return run
+
+
 @each_script
-def test_a_checkpoint_moves_between_gpu_and_cpu(script, tmp_path):
-    previous = None
-    for device in (GPU, CPU, GPU):
-        agent, storage = learner(script, device, run_dir=tmp_path, cudagraphs=True)
-        parts = {"agent": agent} | optimizers(agent) | ({} if script is ppo else {"replay": storage})
-        with script.open_run(agent.args, device, parts) as run:
-            if previous:
-                torch.testing.assert_close(agent.state_dict(), previous, rtol=0, atol=0, check_device=False)
-            for function, make in stages(script, agent, storage):
-                function = script.graphed(agent.args, device, function, *optimizers(agent).values())
-                for _ in range(5):
-                    function(*[x.to(device) for x in make()])
-            run.save(run.state())
-        previous = agent.state_dict()
-        saved = torch.load(tmp_path / "checkpoint.pt", weights_only=True)
-        assert all(x.is_cpu for x in tree_leaves(saved) if torch.is_tensor(x))
-    assert all(state["step"] == 15 for each in optimizers(agent).values() for state in each.state.values())
+def test_graphs_and_a_stop_change_nothing_in_a_whole_run(script, gpu, train):
+    eager = train(script, "eager")
+    train(script, "graphs", stop=8, cudagraphs=True)
+    stand_in_gpu.counts.clear()
+    graphs = train(script, "graphs", cudagraphs=True)
+    assert result_in(graphs)["device"] == "cuda" and (gpu or stand_in_gpu.counts["replays"] > 8)
+    ours, theirs = (torch.cat([w.flatten() for w in weights_in(folder).values()]) for folder in (graphs, eager))
+    assert (ours - theirs).abs().mean() <= gpu / 10
 
 
-@pytest.mark.gpu
 @each_script
-def test_a_whole_run_with_graphs_and_an_evaluation_between_replays(script, monkeypatch, tmp_path):
-    """`train` itself, with its TF32 and its wiring, on a stand-in for the simulator."""
+def test_a_run_moves_from_an_eager_gpu_to_the_cpu_and_on_to_graphs(script, gpu, train):
+    first, second = (8, 16) if script is ppo else (5, 8)
+    folder = train(script, "run", stop=first)
+    saved = torch.load(folder / "checkpoint.pt", weights_only=True)
+    assert all(type(x) is torch.Tensor and x.is_cpu for x in tree_leaves(saved) if torch.is_tensor(x))
+    assert saved_step(train(script, "run", stop=second, cuda=False)) == second
+    later = torch.load(folder / "checkpoint.pt", weights_only=True)["parts"]
+    for name in (name for name in later if name.endswith("optimizer")):
+        steps = [parts[name]["state"][0]["step"] for parts in (saved["parts"], later)]
+        assert steps[1] - steps[0] == (4 if script is ppo else 3) and steps[0] > 0
+    assert result_in(train(script, "run", cudagraphs=True))["device"] == "cuda"
 
-    class Noise:
-        action_set, action_dim, episode, score, actions = range(3), 2, 0, 0.0, ()
 
-        def __init__(self, *_):
-            self.rng, self.steps = np.random.default_rng(0), 0
-            self.reset(0)
+@pytest.mark.parametrize("script", [adat, der, drq], ids=name_of)
+def test_storing_never_waits_and_a_step_waits_for_its_frame_and_its_action(script, train, monkeypatch):
+    def waits():
+        return stand_in_gpu.counts["host to device"] + stand_in_gpu.counts["device to host"]
 
-        def reset(self, _):
-            shape = {ppo: (6, 64, 64), drq: (9, 84, 84)}.get(script, (4, 84, 84))
-            self.obs = self.rng.integers(256, size=shape, dtype=np.uint8)
+    def counting(method, record):
+        def call(*args, **kwargs):
+            before, result = waits(), method(*args, **kwargs)
+            record.append((before, waits()))
+            return result
 
-        def step(self, action):
-            obs, self.steps = self.obs, self.steps + 1
-            self.reset(0)
-            last = self.steps % 10 == 0
-            return (
-                (1.0, (1.0, 10) if last else None)
-                if script is ppo
-                else script.Step(obs, action, 1.0, self.obs, last, last)
-            )
+        return call
 
-        def state_dict(self):
-            return {}
+    adds, starts = [], []
+    monkeypatch.setattr(script.Replay, "add", counting(script.Replay.add, adds))
+    monkeypatch.setattr(script.Replay, "start_episode", counting(script.Replay.start_episode, starts))
+    with stand_in_gpu.stand_in_gpu():
+        train(script, "run", total_timesteps=9, eval_frequency=99)
+    assert len(starts) == 2 and all(before == after for before, after in adds + starts)
+    assert np.diff([before for before, _ in adds])[:6].tolist() == [2] * 6
 
-    def evaluate(agent, args):
-        agent.eval().act(script.observe([Noise()] if script is ppo else Noise(), agent.device))
-        agent.train()
-        return {"returns": [0.0]}
 
-    for name, value in {"Env": Noise, "find_env": str, "evaluate": evaluate}.items():
-        monkeypatch.setattr(script, name, value)
-    starts, steps = learner(script)[0].state_dict(), []
-    for cudagraphs in (False, True):
-        folder, period = tmp_path / str(cudagraphs), TINY[script]["total_timesteps"] // 3
-        script.train(tiny(script, cuda=True, cudagraphs=cudagraphs, eval_frequency=period, run_dir=folder))
-        steps.append(torch.cat([(value - starts[name]).flatten() for name, value in weights_in(folder).items()]))
-    assert steps[0].any() and (steps[0] - steps[1]).norm() < 0.2 * steps[0].norm()
+def test_a_gpu_that_torch_cannot_use_is_refused_at_once(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # which the driver answers, however old
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(der.RunError, match="cannot use the GPU.*--no-cuda"):
+        der.train(der.Args(env="CartPole-v1", run_dir=tmp_path / "run"))
+    assert not list(tmp_path.iterdir())

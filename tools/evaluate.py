@@ -1,43 +1,42 @@
 """Score a saved model under the settings stored in it. With no flags, this repeats its run's last evaluation."""
 
 import argparse
-import sys
 from pathlib import Path
 
-import numpy as np
-
-from models import load_model, require, watch
-from video import write_video
-
-
-def print_scores(results: dict[str, list[float]]) -> None:
-    for key, returns in results.items():
-        label = "Score" if key == "returns" else "On the training levels"
-        print(f"{label} {np.mean(returns):g} (SD {np.std(returns):.3g} over {len(returns)} episodes)")
+from common.errors import one_line_errors, require
+from common.saved_model import load_model, watch
+from common.video import record
+from random_agent import print_scores, random_returns
 
 
+@one_line_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a model.pt, or the run folder that holds it")
-    parser.add_argument("--eval-episodes", "--episodes", type=int, metavar="N", help="play this many episodes")
-    parser.add_argument("--seed", type=int, help="play other episodes than the run's own")
-    parser.add_argument("--cuda", action=argparse.BooleanOptionalAction, default=True, help="use a GPU if there is one")
-    parser.add_argument(
-        "--video", nargs="?", const="", metavar="FILE.mp4", help="record an episode; by default beside the model"
-    )
-    args = parser.parse_args(argv)
-    require(not args.video or args.video.lower().endswith(".mp4"), f"--video must end in .mp4, unlike {args.video}")
+    add = parser.add_argument
+    add("model", type=Path, help="a model.pt, or the run folder that holds it")
+    add("--eval-episodes", "--episodes", type=int, metavar="N", help="play this many episodes")
+    add("--seed", type=int, help="play other episodes than the run's own")
+    add("--env", help="play this environment, which must have the same images and actions")
+    add("--video", nargs="?", const="", metavar="FILE.mp4", help="record an episode; by default beside the model")
+    add("--beside-random", action="store_true", help="also score a random agent on the same episodes")
+    add("--script", type=Path, action="append", default=[], help="the edited copy that trained the model")
+    add("--allow-edits", action="store_true", help="go on although the code has changed since")
+    add("--cuda", action=argparse.BooleanOptionalAction, default=True, help="use a GPU if there is one")
+    options = vars(parser.parse_args(argv))
+    video, beside_random = options.pop("video"), options.pop("beside_random")
+    require(not video or video.lower().endswith(".mp4"), f"--video must end in .mp4, unlike {video}")
 
-    model = load_model(args.model, args.cuda, eval_episodes=args.eval_episodes, seed=args.seed)
+    model = load_model(options.pop("model"), options.pop("script"), **options)
     print(f"{model.args.method} on {model.args.env}, device {model.agent.device}", flush=True)
-    if args.video is not None:
-        path = Path(args.video).expanduser() if args.video else model.path.with_name("episode.mp4")
-        try:
-            frames = write_video(path, (picture for _, picture in watch(model)), fps=15)
-        except OSError as error:
-            sys.exit(f"error: cannot write {path}: {error}")
-        print(f"Video of {frames} agent steps: {path}", flush=True)
-    print_scores(model.script.evaluate(model.agent, model.args))
+    if video is not None:
+        path = Path(video).expanduser() if video else model.path.with_name("episode.mp4")
+        with record(path) as add_picture:
+            watch(model, lambda _, picture: add_picture(picture))
+        print(f"Video: {path}", flush=True)
+    print_scores(model.script.evaluate(model.agent, model.args, lambda _: None))
+    if beside_random:
+        print("A random agent:")
+        print_scores(random_returns(model.script, model.args))
 
 
 if __name__ == "__main__":

@@ -1,69 +1,50 @@
 """Score an agent that acts uniformly at random, under a script's protocol: the floor that a run has to beat."""
 
 import argparse
-from pathlib import Path
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import torch
+import tyro
 
-from evaluate import print_scores
-from models import CONTROL, PROCGEN, SCRIPTS, require
-
-
-def procgen_returns(script: ModuleType, args: Any, rng: np.random.Generator, levels: str) -> list[float]:
-    returns = []
-    for seed in script.make_seeds(args.seed, f"evaluate {levels}", args.eval_episodes):
-        env, episode = script.Env(args.env, levels, seed), None
-        while not episode:
-            episode = env.step(int(rng.integers(script.NUM_ACTIONS)))[1]
-        returns.append(episode[0])
-    return returns
+from common.errors import one_line_errors
+from common.scripts import CONTROL, PROCGEN, load_script
 
 
-def control_returns(script: ModuleType, args: Any, rng: np.random.Generator) -> list[float]:
-    env, returns = script.Env(args, "evaluate"), []
-    for episode in range(args.eval_episodes):
-        env.reset(episode)
-        for _ in range(script.EPISODE // args.repeat):
-            _, terminal = env.simulate(rng.uniform(-1, 1, env.action_dim).tolist())  # `step` would render too
-            if terminal:
-                break
-        returns.append(env.score)
-    return returns
+def print_scores(results: dict[str, list[float]]) -> None:
+    for key, returns in results.items():
+        label = "Score" if key == "returns" else "On the training levels"
+        print(f"{label} {np.mean(returns):g} (SD {np.std(returns):.3g} over {len(returns)} episodes)")
 
 
-def atari_returns(script: ModuleType, args: Any, rng: np.random.Generator) -> list[float]:
-    env, returns = script.Env(args.env, args.seed, "evaluate"), []
-    for episode in range(args.eval_episodes):
-        env.reset(episode)
-        while not env.ale.game_over():
-            env.step(int(rng.integers(len(env.action_set))))
-        returns.append(env.score)
-    return returns
+def random_returns(script: Any, args: Any) -> dict[str, list[float]]:
+    """The script's own evaluation, of an agent that never looks."""
+    rng = np.random.default_rng([args.seed, 1])  # apart from the evaluation's own draws
+    with script.make_env(args, "evaluate") as env:
+        space = env.action_space
+
+    def act(obs: torch.Tensor, *_: object) -> Any:
+        if script.SCRIPT == CONTROL:
+            return rng.uniform(-1, 1, (len(obs), *space.shape))
+        actions = torch.as_tensor(rng.integers(space.n, size=len(obs)))
+        return (actions,) if script.SCRIPT == PROCGEN else actions
+
+    blank = np.zeros((84, 84, 3), np.uint8)  # rendering is nearly all of dm-control's time
+    with mock.patch.object(script.Control if script.SCRIPT == CONTROL else mock.Mock(), "render", lambda _: blank):
+        return script.evaluate(SimpleNamespace(act=act, device="cpu"), args, lambda _: None)
 
 
-def random_returns(script: ModuleType, args: Any) -> dict[str, list[float]]:
-    """The episodes that the script's `evaluate` would play, under the same keys."""
-    rng = np.random.default_rng(args.seed)
-    if script.SCRIPT == PROCGEN:
-        keys = {"returns": "test", "train_returns": "train"}
-        return {key: procgen_returns(script, args, rng, levels) for key, levels in keys.items()}
-    return {"returns": (control_returns if script.SCRIPT == CONTROL else atari_returns)(script, args, rng)}
-
-
+@one_line_errors()
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("script", type=lambda name: Path(name).stem, choices=SCRIPTS, help="with or without .py")
-    parser.add_argument("--env", "--env-id", help="by default the script's own")
-    parser.add_argument("--eval-episodes", "--episodes", type=int, default=100, metavar="N", help="100 by default")
-    parser.add_argument("--seed", type=int, default=1, help="start the episodes as a run with this seed does")
-    parser.add_argument("--action-repeat", type=int, metavar="N", help="dm-control only; by default the task's")
-    settings = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
-    script = SCRIPTS[settings.pop("script")]
-    require(script.SCRIPT == CONTROL or "action_repeat" not in settings, f"--action-repeat applies only to {CONTROL}")
-    args = script.Args(**settings | {"env": script.find_env(settings.get("env", script.Args.env))})
-
+    epilog = "Other flags go to the script: --env, --seed, --action-repeat, --sticky-actions, and so on."
+    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, allow_abbrev=False)
+    parser.add_argument("script", help="one of the four, with or without .py, or the path of a copy")
+    parser.add_argument("--eval-episodes", "--episodes", default="100", metavar="N", help="100 by default")
+    options, flags = parser.parse_known_args(argv)
+    script = load_script(options.script)
+    args = script.Run(tyro.cli(script.Args, args=[*flags, "--eval-episodes", options.eval_episodes])).args
     print(f"Random actions on {args.env}", flush=True)
     print_scores(random_returns(script, args))
 

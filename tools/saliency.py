@@ -1,9 +1,7 @@
 """ADAT's Figure 6: which pixels each model's value depends on, in red, side by side on the same frames."""
 
-import itertools
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cv2
@@ -11,17 +9,21 @@ import numpy as np
 import torch
 import tyro
 from PIL import Image, ImageDraw
+from torch import Tensor
 from tqdm import tqdm
 
-from models import CONTROL, PROCGEN, SCRIPTS, Model, load_model, require, watch
-from video import write_video
+from common.errors import one_line_errors, require
+from common.files import replacing
+from common.saved_model import Model, load_model, watch, without_border
+from common.scripts import CONTROL, PROCGEN, SCRIPTS
+from common.video import record
 
 HEIGHT = 256  # of a panel
 
 
 @dataclass
 class Args:
-    """Draw saliency maps of Procgen or Atari models. The first model plays the episode that all of them are shown."""
+    """Draw saliency maps. The first model plays the episode that all of them are shown."""
 
     models: tyro.conf.Positional[list[Path]]
     """model.pt files or run folders, all of one game"""
@@ -35,19 +37,40 @@ class Args:
     """agent steps between frames: by default 20 in a picture and 1 in a video"""
     seed: int | None = None
     """play another episode than the first model's own"""
+    env: str | None = None
+    """play this environment, which must have the same images and actions"""
+    script: list[Path] = field(default_factory=list)
+    """the edited copies that trained some of the models"""
+    allow_edits: bool = False
+    """go on although the code has changed since"""
     cuda: bool = True
     """use a GPU if there is one"""
+
+
+@torch.no_grad()
+def saliency_map(value_fn: Callable[[Tensor], Tensor], obs: Tensor, patch: int = 5) -> Tensor:
+    """Equation 5: half the squared change in value when a patch at each pixel is black. [C, H, W] -> [H, W]."""
+    _, h, w = obs.shape
+    pixels = torch.arange(max(h, w), device=obs.device)
+    corners = pixels[:, None] - patch // 2
+    covers = (corners <= pixels) & (pixels < corners + patch)  # [centre, pixel], along either axis
+    values = []
+    for row in range(h):
+        masks = covers[row, :h, None] & covers[:w, None, None, :w]  # [W, 1, H, W], one for each column
+        values.append(value_fn(obs * ~masks))
+    return 0.5 * (torch.stack(values) - value_fn(obs[None])) ** 2
 
 
 def saliency(model: Model, obs: np.ndarray) -> np.ndarray:
     agent = model.agent
 
-    def value(batch: torch.Tensor) -> torch.Tensor:
-        if model.script.SCRIPT == PROCGEN:
-            return agent(batch, agent.offsets(len(batch), translate=False))[1]
-        return agent.q_values(batch).amax(1)
+    def value(batch: Tensor) -> Tensor:
+        if model.script.SCRIPT == CONTROL:
+            maps = agent.critic.encoder.maps(batch)
+            return agent.critic(agent.critic.encoder.trunk(maps), agent.actor(maps)[0]).amin(0)
+        return agent.value(batch) if model.script.SCRIPT == PROCGEN else agent.q_values(batch).amax(1)
 
-    return SCRIPTS[PROCGEN].saliency_map(value, torch.from_numpy(obs).to(agent.device)).cpu().numpy()
+    return without_border(model, saliency_map(value, torch.tensor(obs, device=agent.device)).cpu().numpy())
 
 
 def overlay(picture: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -73,6 +96,7 @@ def heading(labels: list[str], width: int) -> np.ndarray:
     return np.asarray(image)
 
 
+@one_line_errors()
 def main(args: Args) -> None:
     out = args.out.expanduser()
     require(out.suffix.lower() in (".png", ".mp4"), f"--out must end in .png or .mp4, unlike {out}")
@@ -81,30 +105,38 @@ def main(args: Args) -> None:
     every = (1 if is_video else 20) if args.every is None else args.every
     require(frames >= 1 and every >= 1 and args.start >= 0, "--frames and --every must be at least 1, and --start 0")
     require(args.models, "name at least one model.pt")
-    models = [load_model(path, args.cuda) for path in args.models]
-    require(all(model.script.SCRIPT != CONTROL for model in models), "saliency maps are for Procgen and Atari models")
+    models = [
+        load_model(path, args.script, args.allow_edits, float32=True, cuda=args.cuda, env=args.env)
+        for path in args.models
+    ]
     games = sorted({model.args.env for model in models})
     require(len(games) == 1, f"the models must be of one game, not of {' and '.join(games)}")
 
-    player = load_model(args.models[0], args.cuda, seed=args.seed)
-    torch.set_float32_matmul_precision("highest")  # a map is of differences that TF32's rounding could swamp
-    torch.backends.cudnn.allow_tf32 = False
+    shapes = {model.obs_shape for model in models}
+    require(len(shapes) == 1, "the models must see the same frames: of one script's kind, stack and --whole-frame")
+    torch.backends.cudnn.allow_tf32 = False  # a map is of differences that TF32's rounding could swamp
     steps = []
-    for obs, picture in itertools.islice(watch(player), args.start, args.start + (frames - 1) * every + 1, every):
-        width = 2 * round(HEIGHT / 2 * picture.shape[1] / picture.shape[0])  # a video's must be even
+
+    def keep(obs: np.ndarray, picture: np.ndarray) -> None:
+        width = round(HEIGHT * picture.shape[1] / picture.shape[0])
         steps.append((obs, cv2.resize(picture, (width, HEIGHT), interpolation=cv2.INTER_AREA)))
+
+    player = replace(
+        models[0], args=replace(models[0].args, seed=models[0].args.seed if args.seed is None else args.seed)
+    )
+    watch(player, keep, range(args.start, args.start + (frames - 1) * every + 1, every))
     require(steps, f"the episode ended before step {args.start}. Lower --start, or try another --seed")
 
-    labels = [games[0]] + [f"{model.args.method}, seed {model.args.seed}" for model in models]
+    names = [model.args.method if model.args.exp_name in SCRIPTS else model.args.exp_name for model in models]
+    labels = [games[0]] + [f"{name}, seed {model.args.seed}" for name, model in zip(names, models, strict=True)]
     top = heading(labels, len(labels) * (steps[0][1].shape[1] + 4))
-    try:
-        if is_video:
-            write_video(out, (np.vstack([top, row]) for row in rows(models, steps)), fps=15)
-        else:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(np.vstack([top, *rows(models, steps)])).save(out)
-    except OSError as error:
-        sys.exit(f"error: cannot write {out}: {error}")
+    if is_video:
+        with record(out) as add:
+            for row in rows(models, steps):
+                add(np.vstack([top, row]))
+    else:
+        with replacing(out) as partial:
+            Image.fromarray(np.vstack([top, *rows(models, steps)])).save(partial)
     print(f"{len(steps)} frames: {out}")
 
 

@@ -3,6 +3,7 @@
     python tools/sweep.py rqdia-table2 --envs pong qbert --seeds 1 2 --workers 2
     python tools/sweep.py adat-table3 --slurm --job.partition gpu
     python tools/sweep.py adat_rainbow --envs pong -- --aux-coef 0.1 1 10
+    python tools/sweep.py idea.py rqdia_der_atari --envs pong qbert --seeds 1 2 3
 
 Flags after -- go to the scripts; with several values, each is run. The same command again skips the finished runs
 and continues the stopped ones. docs/reproduce.md describes the presets.
@@ -19,14 +20,16 @@ from typing import Annotated
 
 import tyro
 
-from sweep_job import Job, SweepError
-from sweep_local import run_locally, share_machine
-from sweep_plan import plan
-from sweep_presets import PRESETS, SCRIPTS
-from sweep_progress import Progress, watch
-from sweep_slurm import Resources, run_on_slurm
+from common.errors import RunError, one_line_errors
+from common.scripts import SCRIPTS
+from sweeps.job import Job
+from sweeps.local import run_locally, share_machine
+from sweeps.plan import plan
+from sweeps.presets import PRESETS
+from sweeps.progress import Progress, watch
+from sweeps.slurm import Resources, run_on_slurm
 
-EXPERIMENTS = f"presets ({', '.join(PRESETS)}) or scripts ({', '.join(SCRIPTS)})"
+EXPERIMENTS = f"presets ({', '.join(PRESETS)}) or scripts ({', '.join(SCRIPTS)}, or a copy's path)"
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Args:
     """the folder that holds the run folders"""
     workers: int | None = None
     """runs at a time; by default one for each GPU, or one without any, and no limit on Slurm"""
+    allow_edits: bool = False
+    """count and continue runs although the code has changed since"""
     dry_run: bool = False
     """print the commands of the runs that are not finished, and start nothing"""
     slurm: bool = False
@@ -52,16 +57,16 @@ class Args:
 
     def check(self) -> None:
         if not self.experiments:
-            raise SweepError(f"name one or more {EXPERIMENTS}, before any option")
+            raise RunError(f"name one or more {EXPERIMENTS}, before any option")
         for name in ("methods", "envs", "seeds"):
             if getattr(self, name) == ():
-                raise SweepError(f"--{name} needs at least one value")
+                raise RunError(f"--{name} needs at least one value")
         if self.workers is not None and self.workers < 1:
-            raise SweepError(f"--workers must be at least 1, not {self.workers}")
+            raise RunError(f"--workers must be at least 1, not {self.workers}")
         if self.job != Resources() and not self.slurm:
-            raise SweepError("the --job options are for Slurm; add --slurm")
+            raise RunError("the --job options are for Slurm; add --slurm")
         if self.slurm and not self.dry_run and not shutil.which("sbatch"):
-            raise SweepError("--slurm needs sbatch, which is not on the PATH. Run this on a cluster's login node")
+            raise RunError("--slurm needs sbatch, which is not on the PATH. Run this on a cluster's login node")
         self.job.check()
 
 
@@ -70,9 +75,10 @@ def sweep(args: Args, flags: Sequence[str]) -> int:
     args.check()
     out = args.out.expanduser().resolve()
     if out.exists() and not out.is_dir():
-        raise SweepError(f"--out {args.out} is not a folder")
+        raise RunError(f"--out {args.out} is not a folder")
     budget = [] if args.total_timesteps is None else ["--total-timesteps", str(args.total_timesteps)]
-    planned = plan(args.experiments, args.methods, args.envs, args.seeds, [*flags, *budget], out)
+    edits = ["--allow-edits"] * args.allow_edits
+    planned = plan(args.experiments, args.methods, args.envs, args.seeds, [*flags, *budget, *edits], out)
     jobs = [job for job in planned if not job.finished()]
     print(f"Runs: {len(planned)}, of which {len(planned) - len(jobs)} finished and {len(jobs)} to do", file=sys.stderr)
     if args.dry_run:
@@ -81,14 +87,14 @@ def sweep(args: Args, flags: Sequence[str]) -> int:
         return 0
     if jobs and (status := summarise(jobs, run(jobs, args, out))):
         return status
-    report = shlex.join([sys.executable, str(Path(__file__).with_name("report.py")), str(out)])
+    report = shlex.join([sys.executable, str(Path(__file__).with_name("report.py")), str(out), *edits])
     print(f"Every run is finished. For tables and figures: {report}")
     return 0
 
 
 def run(jobs: Sequence[Job], args: Args, out: Path) -> Progress:
     out.mkdir(parents=True, exist_ok=True)
-    with watch(jobs) as progress:
+    with watch(jobs, hang_up=not args.slurm) as progress:  # Slurm's jobs outlive the terminal
         if args.slurm:
             run_on_slurm(jobs, args.job, args.workers, out, progress)
         else:
@@ -107,16 +113,15 @@ def summarise(jobs: Sequence[Job], progress: Progress) -> int:
     return 128 + progress.signal if progress.signal else 1
 
 
+@one_line_errors()
 def main(argv: Sequence[str]) -> int:
     split = argv.index("--") if "--" in argv else len(argv)
     config = tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff
     args, unknown = tyro.cli(Args, args=argv[:split], description=__doc__, config=config, return_unknown_args=True)
     try:
         if unknown:
-            raise SweepError(f"the sweep has no option {unknown[0]}; see --help. Flags for the scripts go after --")
+            raise RunError(f"the sweep has no option {unknown[0]}; see --help. Flags for the scripts go after --")
         return sweep(args, argv[split + 1 :])
-    except (SweepError, OSError) as error:
-        sys.exit(f"error: {error}")
     except KeyboardInterrupt:  # before any run has started
         return 128 + signal.SIGINT
 

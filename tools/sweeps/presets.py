@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-SCRIPTS = ("adat_ppo_procgen", "adat_rainbow", "rqdia_der_atari", "rqdia_drq_dmc")
-
 
 @dataclass(frozen=True)
 class Method:

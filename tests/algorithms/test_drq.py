@@ -5,12 +5,15 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_gradients, drq, learner, same_weights, spy, tiny
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
+
+from helpers import ROOT, assert_gradients, drq, learner, logged, register, same_weights, spy, tiny
 
 
 def log_density(mean, std, actions):
@@ -18,11 +21,11 @@ def log_density(mean, std, actions):
 
 
 def convolve(critic, obs):
-    return critic.encoder[0].layers(obs.double() / 255).permute(0, 2, 3, 1).flatten(1)
+    return critic.encoder.convs(obs.double() / 255).permute(0, 2, 3, 1).flatten(1)
 
 
 def q_values(critic, obs, actions):
-    x = torch.cat([critic.encoder[1](convolve(critic, obs)), actions.double()], 1)
+    x = torch.cat([critic.encoder.trunk(convolve(critic, obs)), actions.double()], 1)
     return [head(x)[:, 0] for head in critic.heads]
 
 
@@ -42,6 +45,17 @@ def distinct_learner(**settings):
     return agent, replay
 
 
+def test_convolutions_start_delta_orthogonal_and_linear_layers_orthogonal():
+    agent = learner(drq)[0]
+    for layer in [*agent.critic.encoder.convs[::2], agent.actor.head[2], agent.critic.heads[1][0]]:
+        weight, gain = layer.weight.detach().clone(), 1
+        if weight.dim() == 4:
+            assert weight.count_nonzero() == weight[:, :, 1, 1].numel()
+            weight, gain = weight[:, :, 1, 1], 2
+        torch.testing.assert_close(weight.T @ weight, gain * torch.eye(weight.shape[1]), atol=1e-4, rtol=0)
+        assert not layer.bias.any()
+
+
 def test_squashed_log_density():
     mean, log_std, noise = torch.randn(3, 50, 2).clamp(-1.5, 1)
     actions, log_probs = drq.squashed_sample(mean, log_std, noise)
@@ -55,14 +69,16 @@ def test_squashed_log_density():
     "settings", [{"aux": "none"}, {}, {"rqdia_min_q": True, "rqdia_action_fraction": 0.5}], ids=str
 )
 def test_the_critic_update_follows_the_gradient_of_drq_plus_rqdia(settings, monkeypatch):
-    monkeypatch.setattr(drq, "CPU_IMAGES", 3)  # unequal pieces
-    monkeypatch.setattr(drq, "CPU_STATES", 3)
+    in_pieces = drq.in_pieces
+    monkeypatch.setattr(drq, "in_pieces", lambda function, batch, _: in_pieces(function, batch, 3))  # unequal ones
     agent, replay = distinct_learner(**settings, aux_coef=3.0)
     reference, samples = copy.deepcopy(agent).double(), spy(monkeypatch, replay, "sample")
     shifts, draws = spy(monkeypatch, drq, "random_shift"), spy(monkeypatch, drq, "squashed_sample")
     _, logs = agent.update_critic(replay)
 
-    batch, ((_, shifted), (_, next_shifted)), noises = samples[0][1], shifts, draws[0][0][2].chunk(2)
+    slots, ((_, shifted), (_, next_shifted)), noises = samples[0][1], shifts, draws[0][0][2].chunk(2)
+    batch = SimpleNamespace(**{name: getattr(replay, name)[slots] for name in ("actions", "rewards", "discounts")})
+    batch.obs, batch.next_obs = replay.observations(slots), replay.observations(slots + 1)
     assert torch.equal(shifts[0][0][0], batch.obs) and torch.equal(shifts[1][0][0], batch.next_obs)
     target = 0
     for view, noise in zip([batch.next_obs, next_shifted], noises, strict=True):
@@ -87,7 +103,11 @@ def test_the_critic_update_follows_the_gradient_of_drq_plus_rqdia(settings, monk
 
 def test_the_actor_and_temperature_follow_their_own_losses(monkeypatch):
     agent, replay = distinct_learner()
-    reference, obs, draws = copy.deepcopy(agent).double(), replay.sample().obs, spy(monkeypatch, drq, "squashed_sample")
+    reference, obs, draws = (
+        copy.deepcopy(agent).double(),
+        replay.observations(replay.sample()),
+        spy(monkeypatch, drq, "squashed_sample"),
+    )
     reference.critic.requires_grad_(False)
     logs = agent.update_actor(obs)
     actions, log_probs = policy(reference, obs, draws[0][0][2])
@@ -104,7 +124,7 @@ def test_each_update_moves_only_its_own_parameters_once():
     rates = {"critic": 1e-3, "actor": 1e-3, "log_alpha": 1e-4}
     for update, owners in [
         (lambda: agent.update_critic(replay), {"critic"}),
-        (lambda: agent.update_actor(replay.sample().obs), {"actor", "log_alpha"}),
+        (lambda: agent.update_actor(replay.observations(replay.sample())), {"actor", "log_alpha"}),
     ]:
         before = copy.deepcopy(agent.state_dict())
         update()
@@ -131,15 +151,15 @@ def test_a_coefficient_of_zero_gives_drq():
 
 def test_no_view_is_encoded_twice_by_the_same_weights(monkeypatch):
     agent, replay = learner(drq, batch_size=4)
-    calls = spy(monkeypatch, drq.Convolutions, "forward")
+    calls = spy(monkeypatch, drq.Encoder, "maps")
     agent.update_critic(replay)
-    online, target = agent.critic.encoder[0], agent.target.encoder[0]
+    online, target = agent.critic.encoder, agent.target.encoder
     assert [(module, len(obs)) for (module, obs), _ in calls] == [(online, 8), (target, 8), (online, 8)]
 
 
 def test_evaluation_takes_the_mean_action():
     agent, replay = distinct_learner()
-    obs = replay.sample().obs
+    obs = replay.observations(replay.sample())
     mean = policy(copy.deepcopy(agent).double(), obs, 0)[0].float()
     assert not torch.allclose(agent.act(obs), mean, atol=0.01)
     torch.testing.assert_close(agent.eval().act(obs), mean)
@@ -148,7 +168,7 @@ def test_evaluation_takes_the_mean_action():
 @pytest.fixture
 def quick(monkeypatch):
     """Real physics, without the cost of rendering and learning."""
-    monkeypatch.setattr(drq.Env, "render", lambda self: np.zeros((3, 84, 84), np.uint8))
+    monkeypatch.setattr(drq.Control, "render", lambda self: np.zeros((84, 84, 3), np.uint8))
     monkeypatch.setattr(drq, "evaluate", lambda *_: {"returns": [0]})
     monkeypatch.setattr(drq.Agent, "update_critic", lambda *_: (None, {}))
     monkeypatch.setattr(drq.Agent, "update_actor", lambda *_: {})
@@ -156,10 +176,7 @@ def quick(monkeypatch):
 
 @pytest.mark.parametrize("task, repeat", [("Finger-Spin", 2), ("cheetah_run", 4), ("cartpole_swingup", 8)])
 def test_the_budget_counts_control_steps_and_periods_count_agent_steps(task, repeat, quick, monkeypatch, tmp_path):
-    drq.import_suite()
-    from dm_control.rl.control import Environment
-
-    control = spy(monkeypatch, Environment, "step")
+    control = spy(monkeypatch, drq.Control, "step")
     calls = [spy(monkeypatch, drq.Agent, name) for name in ("update_critic", "update_actor", "update_target")]
     periods = dict(learning_starts=10, policy_frequency=3, target_network_frequency=7, eval_frequency=160)
     drq.train(tiny(drq, env=task, action_repeat=None, total_timesteps=400, run_dir=tmp_path, **periods))
@@ -169,38 +186,83 @@ def test_the_budget_counts_control_steps_and_periods_count_agent_steps(task, rep
 
 
 def test_there_are_evaluations_at_100k_and_500k_whatever_the_frequency(quick, monkeypatch, tmp_path):
-    monkeypatch.setattr(drq.Env, "simulate", lambda self, action: self.actions.append(action) or (0.0, False))
-    settings = dict(total_timesteps=501_000, eval_frequency=300_000, action_repeat=1000, learning_starts=999)
+    monkeypatch.setattr(gym.wrappers.RepeatAction, "step", lambda *_: (0, 0.0, False, False, {}))
+    settings = dict(total_timesteps=501_000, eval_frequency=300_000, action_repeat=1000, learning_starts=500)
     drq.train(tiny(drq, run_dir=tmp_path, **settings))
     evaluations = json.loads((tmp_path / "result.json").read_text())["evaluations"]
     assert [e["step"] for e in evaluations] == [100_000, 300_000, 500_000, 501_000]
 
 
-def test_an_episode_equals_the_suites_and_its_time_limit_keeps_the_bootstrap():
-    args = tiny(drq, env="cartpole_swingup", action_repeat=200)
-    env, replay = drq.Env(args, "train"), drq.Replay(args, 1, torch.device("cpu"))
-    raw = drq.import_suite().load("cartpole", "swingup", task_kwargs={"random": drq.make_seeds(1, "train 0", 1)[0]})
+def start(task, repeat):
+    env = drq.make_env(tiny(drq, env=task, action_repeat=repeat, total_timesteps=1000), "train")
+    env.reset()
+    return env
+
+
+def test_an_episode_equals_the_suites_and_ends_by_a_time_limit():
+    env = start("cartpole_swingup", 200)
+    from dm_control import suite
+
+    raw = suite.load("cartpole", "swingup", task_kwargs={"random": env.seed})
     raw.reset()
     frames = [raw.physics.render(84, 84, 0)] * 3
     for action in [0.5, -1, 0.25, 1, 0]:
-        step = env.step(np.float32([action]))
+        obs, reward, terminated, truncated, _ = env.step([action])
         outcomes = [raw.step([action]) for _ in range(200)]
         frames.append(raw.physics.render(84, 84, 0))
-        assert step.reward == pytest.approx(sum(o.reward for o in outcomes)) and step.last == outcomes[-1].last()
-        assert np.array_equal(step.next_obs.transpose(1, 2, 0), np.concatenate(frames[-3:], axis=2))
-        replay.add(step)
-    assert step.last and replay.discounts[4] == 0.99
-    assert np.array_equal(replay.observations(replay.stacks[4, 1])[0], step.next_obs)
+        assert reward == pytest.approx(sum(o.reward for o in outcomes)) and truncated == outcomes[-1].last()
+        assert np.array_equal(obs.transpose(1, 2, 0), np.concatenate(frames[-3:], axis=2)) and not terminated
+    assert truncated
+
+
+def test_training_keeps_the_bootstrap_at_the_time_limit(quick, monkeypatch, tmp_path):
+    added = spy(monkeypatch, drq.Replay, "add")
+    drq.train(tiny(drq, run_dir=tmp_path))
+    replay = added[0][0][0]
+    assert replay.drawable[:18].tolist() == [True] * 10 + [False] + [True] * 6 + [False]
+    assert (replay.discounts[replay.drawable] == 0.99).all()
+    assert logged(tmp_path)["charts/episodic_length"] == [(1000, 1000)]
 
 
 @pytest.mark.parametrize("task", ["quadruped_walk", "lqr_lqr_2_1"])
 def test_actions_reach_the_bounds_of_other_tasks(task):
-    env = drq.Env(tiny(drq, env=task, action_repeat=500), "train")
-    first = env.step(np.ones(env.action_dim, np.float32))
+    env = start(task, 500)
+    sim, (size,) = env.unwrapped.sim, env.action_space.shape
+    assert not any(env.step([1.0] * size)[2:4])
     np.testing.assert_allclose(
-        env.sim.physics.control(), np.minimum(env.sim.action_spec().maximum, 1.1 - 0.1 * ("lqr" in task))
+        sim.physics.control(), np.minimum(sim.action_spec().maximum, 1.1 - 0.1 * ("lqr" in task))
     )
-    assert not first.last and env.step(np.zeros(env.action_dim, np.float32)).last and env.obs.std() > 0
+    assert env.step([0.0] * size)[3] and env.obs.std() > 0
+
+
+def test_unstable_physics_ends_its_episode_and_the_run_goes_on(quick, monkeypatch, tmp_path):
+    step, count = drq.Control.step, iter(range(10**6))
+
+    def exploding(env, action):
+        if next(count) == 250:
+            env.sim.physics.data.qvel[:] = 1e30
+        return step(env, action)
+
+    monkeypatch.setattr(drq.Control, "step", exploding)
+    with pytest.warns(match="an episode ends early"):
+        drq.train(tiny(drq, env="cartpole_swingup", run_dir=tmp_path))
+    assert logged(tmp_path)["charts/episodic_length"] == [(300, 300), (1300, 1000)]
+
+
+def test_an_unstable_start_is_drawn_again(monkeypatch):
+    env = start("cartpole_swingup", 8)
+    task, starts = env.unwrapped.sim.task, iter([True, False])
+    initialize = task.initialize_episode
+
+    def exploding(physics):
+        initialize(physics)
+        if next(starts):
+            physics.data.qvel[:] = 1e30
+            physics.step()
+
+    monkeypatch.setattr(task, "initialize_episode", exploding)
+    env.reset()
+    assert not list(starts) and not any(env.step([0.0])[2:4])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="about headless Linux")
@@ -209,7 +271,9 @@ def test_without_a_display_it_renders_or_names_the_remedy(backend):
     environment = {
         k: v for k, v in os.environ.items() if k not in ("MUJOCO_GL", "PYOPENGL_PLATFORM") and "DISPLAY" not in k
     }
-    code = "import rqdia_drq_dmc as s; print(s.Env(s.Args(), 'train').obs.std())"
+    code = (
+        "import rqdia_drq_dmc as s; s.train = lambda args: print(s.make_env(args, 'train').reset()[0].std()); s.main()"
+    )
     environment |= {"MUJOCO_GL": backend} if backend else {}
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert "Traceback" not in done.stderr
@@ -222,32 +286,31 @@ def test_without_a_display_it_renders_or_names_the_remedy(backend):
 def test_triton_is_loaded_before_opengl(tmp_path):
     """CUDA builds of torch come with triton. In the other order, it and Mesa crash the process."""
     (tmp_path / "triton.py").write_text("import sys; print('mujoco' in sys.modules)")
-    code = f"import rqdia_drq_dmc as s, sys; sys.path.insert(0, {str(tmp_path)!r}); s.import_suite()"
+    code = f"import rqdia_drq_dmc as s, sys; sys.path.insert(0, {str(tmp_path)!r}); s.start_opengl()"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "False\n")
 
 
-def test_it_learns_to_act_on_what_it_sees(monkeypatch, tmp_path):
-    class Bandit:
-        """Episodes of one step. The reward is the action if the frame's top is lit, and minus the action if not."""
+def test_the_first_line_names_the_renderer(quick, tmp_path, capsys):
+    drq.train(tiny(drq, run_dir=tmp_path))
+    assert f"renderer {drq.start_opengl()}," in capsys.readouterr().out.splitlines()[0] and drq.start_opengl()
 
-        action_dim, episode, actions = 1, 0, [0]
 
-        def __init__(self, *_):
-            self.rng = np.random.default_rng(0)
-            self.reset(0)
+def test_it_learns_to_act_on_what_it_sees(tmp_path):
+    class Bandit(gym.Env):
+        """Episodes of one step. The reward is the action less 5 if the frame's top is lit, and minus that if not."""
 
-        def reset(self, _):
-            self.sign, self.obs = int(self.rng.choice([-1, 1])), np.zeros((9, 84, 84), np.uint8)
-            self.obs[:, :: self.sign][:, :42] = 255
+        observation_space, action_space = gym.spaces.Box(0, 255, (2, 2), np.uint8), gym.spaces.Box(4, 6, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.sign = int(self.np_random.choice([-1, 1]))
+            self.obs = np.uint8([[255, 255], [0, 0]])[:: self.sign]
+            return self.obs, {}
 
         def step(self, action):
-            self.score = self.sign * action.item()
-            return drq.Step(self.obs, action, self.score, self.obs, True, True)
+            return self.obs, self.sign * (action.item() - 5), True, False, {}
 
-        def state_dict(self):
-            return {}
-
-    monkeypatch.setattr(drq, "Env", Bandit)
-    settings = dict(total_timesteps=120, action_repeat=1, learning_starts=50, batch_size=8, eval_episodes=20)
-    assert drq.train(tiny(drq, run_dir=tmp_path, **settings)) > 0.6  # a blind policy gets about 0
+    settings = dict(total_timesteps=120, action_repeat=None, learning_starts=50, batch_size=8, eval_episodes=20)
+    score = drq.train(tiny(drq, env=register("BoxBandit-v0", Bandit), run_dir=tmp_path, **settings))
+    assert score > 0.6  # a blind policy gets about 0

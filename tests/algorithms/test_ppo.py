@@ -4,12 +4,14 @@ import copy
 import json
 from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, assert_gradients, learner, logged, needs_procgen, ppo, spy, tiny
 from hypothesis import given
 from hypothesis import strategies as st
+
+from helpers import CPU, assert_gradients, learner, logged, needs_procgen, ppo, register, spy, tiny
 
 
 @given(st.integers(1, 8), st.sampled_from([0, 0.9, 1]), st.sampled_from([0, 0.7, 1]))
@@ -33,7 +35,7 @@ def test_the_update_follows_the_gradient_of_ppo_plus_adat(monkeypatch):
     rollout.log_probs += 0.3 * torch.randn(8, 2)  # so that both clips bite
     rollout.values += 0.3 * torch.randn(8, 2)
     reference, samples = copy.deepcopy(agent).double(), torch.randperm(16)[:12].tolist()
-    translations = spy(monkeypatch, ppo, "random_translate")
+    translations = spy(monkeypatch, agent.contrast, "augment")
     logs = agent.update(rollout, torch.tensor(samples))
 
     def encode(encoder, pixels):
@@ -97,7 +99,7 @@ def test_actions_follow_the_policy_and_only_training_translates(monkeypatch):
     actions, log_probs, _, offsets = agent.act(torch.zeros(20_000))
     np.testing.assert_allclose(actions.bincount() / 20_000, probs, atol=0.01)
     assert torch.equal(log_probs, probs.log()[actions]) and len(offsets.unique(dim=0)) == 81
-    assert (agent.act(rollout.obs[0], torch.Generator())[3] == 4).all()
+    assert (agent.eval().act(rollout.obs[0])[3] == 4).all()
     assert (learner(ppo, translate_rl=False)[1].offsets == 4).all()
 
 
@@ -110,94 +112,159 @@ def test_ratios_are_one_at_the_first_update_of_each_rollout(monkeypatch, tmp_pat
     assert len(largest) == 6 and max(largest[::2]) < 1e-5 and min(largest[1::2]) > 1e-3
 
 
+@pytest.fixture
+def start(request):
+    def started(game="bigfish", purpose="train", **settings):
+        env = ppo.make_env(tiny(ppo, env=game, **settings), purpose)
+        request.addfinalizer(env.close)
+        env.reset()
+        return env
+
+    return started
+
+
 @needs_procgen
-def test_repeat_and_stack_stop_at_an_episodes_end():
+@pytest.mark.parametrize(
+    "settings, repeat, stack", [({}, 2, 2), (dict(action_repeat=1, frame_stack=1, distribution_mode="hard"), 1, 1)]
+)
+def test_repeat_and_stack_stop_at_an_episodes_end(settings, repeat, stack, start):
+    env, rng, endings = start(**settings), np.random.default_rng(0), []
     from procgen import ProcgenGym3Env
 
-    env, rng = ppo.Env("bigfish", "train", 3), np.random.default_rng(0)
-    raw = ProcgenGym3Env(1, "bigfish", distribution_mode="easy", rand_seed=3, num_levels=200, num_threads=0)
-    frames, rewards, endings = [raw.observe()[1]["rgb"][0]] * 2, [], []
-    for action in rng.integers(15, size=1500):
-        np.testing.assert_array_equal(env.obs.transpose(1, 2, 0), np.concatenate(frames[-2:], axis=2))
-        reward, episode = env.step(action)
-        rewards.append(0)
-        for repeat in range(2):
-            raw.act(np.array([action]))
-            gain, obs, first = raw.observe()
-            rewards[-1] += gain[0]
-            if first[0]:
-                endings.append(repeat)
-                break
-        assert reward == rewards[-1] and episode == ((sum(rewards), len(rewards)) if first[0] else None)
-        frames, rewards = ([obs["rgb"][0]] * 2, []) if first[0] else ([*frames, obs["rgb"][0]], rewards)
-    assert set(endings) == {0, 1}
+    for _ in range(8):
+        mode = settings.get("distribution_mode", "easy")
+        raw = ProcgenGym3Env(1, "bigfish", distribution_mode=mode, rand_seed=env.seed, num_levels=200, num_threads=0)
+        frames, total, first = [raw.observe()[1]["rgb"][0]] * stack, 0, [False]
+        while not first[0]:
+            np.testing.assert_array_equal(env.obs.transpose(1, 2, 0), np.concatenate(frames[-stack:], axis=2))
+            _, _, terminated, truncated, _ = env.step(action := int(rng.integers(15)))
+            for frame in range(repeat):
+                raw.act(np.array([action]))
+                gain, obs, first = raw.observe()
+                total += gain[0]
+                if first[0]:
+                    endings.append(frame)
+                    break
+            assert (env.score, terminated, truncated) == (total, first[0], False)
+            frames.append(obs["rgb"][0])
+        raw.close()
+        env.reset()
+    assert set(endings) == set(range(repeat))
 
 
 @needs_procgen
-def test_levels_depend_on_the_seed_and_test_levels_are_unseen():
-    def levels(seed, which):
-        return [ppo.Env("maze", which, s).game.get_info()[0]["level_seed"] for s in ppo.make_seeds(seed, which, 12)]
+def test_levels_depend_on_the_seed_and_test_levels_have_other_seeds(start):
+    def levels(seed, purpose, **settings):
+        env = start("maze", purpose, seed=seed, **settings)
+        return [env.reset() and env.unwrapped.game.get_info()[0]["level_seed"] for _ in range(12)]
 
-    assert levels(1, "train") == levels(1, "train") != levels(2, "train")
-    assert max(levels(1, "train")) < 200 <= min(levels(1, "test"))
+    assert levels(1, "train 0") == levels(1, "train 0") != levels(2, "train 0") != levels(2, "train 1")
+    assert 50 < max(levels(1, "train")) < 200 <= min(levels(1, "test"))
+    assert max(levels(1, "train", num_levels=3)) < 3 and max(levels(1, "train", num_levels=0)) > 100_000
 
 
 @needs_procgen
-@pytest.mark.parametrize("game", ppo.GAMES)
-def test_every_game_plays_and_resumes(game):
-    env, other = ppo.Env(game, "train", 1), ppo.Env(game, "train", 2)
-    env.step(7)
+def test_every_game_that_is_made_is_closed(start, monkeypatch, tmp_path):
+    """The garbage collector would do it, and now and then hang."""
+    start()
+    from gym3.libenv import CEnv
+
+    made = spy(monkeypatch, CEnv, "__init__")
+    ppo.train(tiny(ppo, run_dir=tmp_path))
+    assert len(made) > 4 and all(arguments[0].closed for arguments, _ in made)
+
+
+@needs_procgen
+@pytest.mark.filterwarnings("error:the episode cannot")
+@pytest.mark.parametrize("game", ppo.benchmark_envs())
+def test_every_game_plays_and_resumes(game, start):
+    env, other = start(game), start(game, seed=2)
+    for action in (7, 1, 9):
+        if env.step(action)[2]:
+            env.reset()
     other.load_state_dict(env.state_dict())
     for action in range(15):
-        assert env.step(action) == other.step(action)
+        assert env.step(action)[1:] == other.step(action)[1:]
     assert env.obs.shape == (6, 64, 64) and env.obs.std() > 0 and np.array_equal(env.obs, other.obs)
 
 
-class Bandit:
+class Bandit(gym.Env):
     """Episodes of one step: 10 points for action 1 on a dark frame, or for action 2 on a bright one."""
 
-    def __init__(self, game, levels, seed):
-        self.rng = np.random.default_rng(seed)
-        self.obs = np.zeros((6, 64, 64), np.uint8)
+    observation_space, action_space = gym.spaces.Box(0, 255, (8, 8), np.uint8), gym.spaces.Discrete(15)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = np.full((8, 8), 255 * self.np_random.integers(2), np.uint8)
+        return self.obs, {}
 
     def step(self, action):
-        reward = 10.0 * (action == (2 if self.obs.any() else 1))
-        self.obs = np.full((6, 64, 64), 255 * self.rng.integers(2), np.uint8)
-        return reward, (reward, 1)
-
-    def state_dict(self):
-        return {}
+        return self.obs, 10.0 * (action == (2 if self.obs.any() else 1)), True, False, {}
 
 
 def test_rewards_are_clipped_for_learning_only_and_episodes_that_end_together_are_all_logged(monkeypatch, tmp_path):
-    monkeypatch.setattr(ppo, "Env", Bandit)
     calls = spy(monkeypatch, ppo, "compute_gae")
-    ppo.train(tiny(ppo, run_dir=tmp_path, num_envs=3, num_steps=16, total_timesteps=50))
+    ppo.train(
+        tiny(ppo, env=register("Bandit-v0", Bandit), run_dir=tmp_path, num_envs=3, num_steps=16, total_timesteps=50)
+    )
     (((rewards, _, dones, *_), _),) = calls
     assert rewards.max() == 1 and dones.all()
     assert logged(tmp_path)["charts/episodic_return"] == list(enumerate((10 * rewards).flatten().tolist(), 1))
     assert json.loads((tmp_path / "result.json").read_text())["steps"] == 48
 
 
-def test_it_learns_to_act_on_what_it_sees(monkeypatch, tmp_path):
-    monkeypatch.setattr(ppo, "Env", Bandit)
+def test_normalised_rewards_equal_a_running_sd_of_the_discounted_return():
+    scaler, running = ppo.RewardScaler(3, 0.9), gym.wrappers.utils.RunningMeanStd()
+    returns, rng, clipped = np.zeros(3), np.random.default_rng(0), False
+    for t in range(200):
+        rewards, dones = rng.normal(1, 2, 3) * (1000 if t == 190 else 1), rng.random(3) < 0.1
+        running.update(returns := 0.9 * returns + rewards)
+        returns = returns * ~dones
+        scaled = scaler(torch.tensor(rewards), torch.tensor(dones).float())
+        np.testing.assert_allclose(scaled, (rewards / np.sqrt(running.var + 1e-8)).clip(-10, 10), rtol=1e-6)
+        clipped |= scaled.abs().max() == 10
+    assert clipped
+
+
+def test_training_learns_from_the_normalised_rewards(monkeypatch, tmp_path):
+    calls, scaled = spy(monkeypatch, ppo, "compute_gae"), spy(monkeypatch, ppo.RewardScaler, "forward")
+    settings = dict(num_steps=24, normalize_rewards=True, latent_size=0, aux="none")
+    ppo.train(tiny(ppo, env=register("Bandit-v0", Bandit), run_dir=tmp_path, **settings))
+    assert torch.equal(calls[0][0][0], torch.stack([x for _, x in scaled]).float()) and calls[0][0][0].max() > 1
+
+
+def test_a_time_limit_bootstraps_from_the_final_frame(monkeypatch, tmp_path):
+    class Timed(Bandit):
+        def step(self, action):
+            return np.full((8, 8), 77, np.uint8), 0.5, False, True, {}
+
+    monkeypatch.setattr(ppo.Agent, "value", lambda _, obs: obs[:, -1, 0, 0].float())
+    calls = spy(monkeypatch, ppo, "compute_gae")
+    ppo.train(tiny(ppo, env=register("Timed-v0", Timed), run_dir=tmp_path, total_timesteps=16))
+    (((rewards, _, dones, *_), _),) = calls
+    assert dones.all() and rewards.flatten().tolist() == pytest.approx([0.5 + 0.99 * 77] * 16)
+
+
+def test_it_learns_to_act_on_what_it_sees(tmp_path):
     settings = dict(num_envs=8, num_steps=8, update_epochs=2, total_timesteps=960, aux_batch_size=4)
-    ppo.train(tiny(ppo, run_dir=tmp_path, **settings))
+    ppo.train(tiny(ppo, env=register("Bandit-v0", Bandit), run_dir=tmp_path, **settings))
     returns = [value for _, value in logged(tmp_path)["charts/episodic_return"]]
     assert np.mean(returns[-100:]) > 7  # a blind policy gets at most 5
 
 
-def test_evaluation_waits_for_long_episodes(monkeypatch):
-    class Countdown:
-        def __init__(self, game, levels, seed):
-            self.left, self.obs = 1 + seed % 9, np.zeros(1)
+def test_evaluation_waits_for_long_episodes():
+    lengths = []
+
+    class Countdown(Bandit):
+        def reset(self, *, seed=None, options=None):
+            lengths.append(1 + seed % 9)
+            self.left = lengths[-1]
+            return super().reset(seed=seed)
 
         def step(self, action):
             self.left -= 1
-            return 1.0, None if self.left else (0, 0)
+            return self.obs, 1.0, self.left == 0, False, {}
 
-    monkeypatch.setattr(ppo, "Env", Countdown)
     agent = SimpleNamespace(device=CPU, act=lambda obs, rng: [torch.zeros(len(obs))])
-    results = ppo.evaluate(agent, tiny(ppo, eval_episodes=70))
-    for key, levels in [("returns", "test"), ("train_returns", "train")]:
-        assert results[key] == [1 + seed % 9 for seed in ppo.make_seeds(1, f"evaluate {levels}", 70)]
+    results = ppo.evaluate(agent, tiny(ppo, env=register("Countdown-v0", Countdown), eval_episodes=70), lambda _: None)
+    assert results == {"returns": lengths} and len(lengths) == 70 and len(set(lengths)) == 9

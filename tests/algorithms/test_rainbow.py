@@ -1,14 +1,18 @@
 """The Atari scripts' network, losses and update."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
 from helpers import (
+    CPU,
     adat,
-    add_random_steps,
     assert_gradients,
     der,
     images,
@@ -18,8 +22,6 @@ from helpers import (
     tiny,
     weights_in,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 
 SUPPORT = torch.linspace(-10, 10, 51, dtype=torch.float64)
 BETA = torch.tensor(0.6)
@@ -32,14 +34,16 @@ def project(probs, returns, discounts):
 
 
 def encode(encoder, obs):
-    x = obs.double() / 255
+    """Each convolution as a product with windows that do not overlap."""
+    x = F.pad(obs.double(), [0, 25, 0, 25])[:, :, : encoder.reach, : encoder.reach] / 255
     for layer in (encoder.conv1, encoder.conv2):
-        x = F.conv2d(x, layer.weight.view(len(layer.weight), 5, 5, -1).permute(0, 3, 1, 2), layer.bias, 5).relu()
-    return x.permute(0, 2, 3, 1).flatten(1)
+        windows = x.unfold(2, 5, 5).unfold(3, 5, 5)
+        x = (torch.einsum("nchwij,ocij->nohw", windows, layer.weight) + layer.bias[:, None, None]).relu()
+    return x.flatten(1)
 
 
 def predict(network, obs):
-    """Probabilities [N, A, Z] from real convolutions, in float64."""
+    """Probabilities [N, A, Z] in float64."""
 
     def noisy(layer, x):
         weight = layer.mean.weight + layer.weight_sigma * layer.noise_out[:, None] * layer.noise_in[None, :]
@@ -66,10 +70,29 @@ def test_projection_keeps_mass_on_atoms_when_clipped_and_at_terminals(fifths, di
         np.testing.assert_allclose(result @ SUPPORT, returns + discount * (probs.double() @ SUPPORT), atol=1e-4)
 
 
-@pytest.mark.parametrize("size", [84, 92])
-def test_the_encoder_is_two_convolutions(size):
-    encoder, obs = der.Encoder(), images(3, 4, size, size)
-    torch.testing.assert_close(encoder(obs), encode(copy.deepcopy(encoder).double(), obs).float())
+def pixels_read(network, view, size):
+    """Which pixels of a frame reach the output, when every unit is active."""
+    for layer in (network.encoder.conv1, network.encoder.conv2):
+        layer.weight.data.abs_(), layer.bias.data.abs_()
+    obs = torch.ones(1, 4, size, size, requires_grad=True)
+    network.encoder(view(obs)).sum().backward()
+    return obs.grad[0, 0] != 0
+
+
+def test_the_papers_network_reads_the_top_left_75_pixels():
+    read = pixels_read(learner(der)[0].online, lambda obs: obs, 84)
+    assert read[:75, :75].all() and read.sum() == 75 * 75
+
+
+@pytest.mark.parametrize("corner", [(0, 0), (0, 8), (8, 0), (8, 8)])
+def test_whole_frame_and_translate_rl_read_every_pixel_of_every_view(corner, monkeypatch):
+    size = der.make_env(tiny(der, whole_frame=True), "train").observation_space.shape[-1]
+    monkeypatch.setattr(torch, "randint", lambda _, shape, **__: torch.tensor(corner).view(shape))
+    for script, view in [(der, der.random_shift), (adat, adat.random_translate), (der, lambda obs: obs)]:
+        network = script.Agent(tiny(script, whole_frame=True), (4, size, size), 3, CPU).online
+        assert pixels_read(network, view, size)[4:-4, 4:-4].all() and size == 84 + 8
+    network = adat.Agent(tiny(adat, translate_rl=True), (4, 84, 84), 3, CPU).online
+    assert pixels_read(network, adat.random_translate, 84).all()
 
 
 def test_noise_has_rank_one_is_redrawn_at_each_action_and_is_off_in_evaluation():
@@ -105,17 +128,23 @@ def test_the_update_follows_the_gradient_of_the_papers_loss(script, settings, mo
     agent, replay = learner(script, **settings, aux_coef=30.0, max_grad_norm=1e9, batch_size=6)
     for parameter in [*agent.online.parameters(), *agent.target.parameters()]:  # two networks, both with opinions
         parameter.data += 0.05 * torch.randn_like(parameter)
-    replay.priorities[: replay.steps_added].uniform_(0.2, 2)
+    replay.priorities *= 0.2 + 2 * torch.rand(replay.capacity)
     agent.act(images(1, 4, 84, 84))
     reference, samples = copy.deepcopy(agent).double(), spy(monkeypatch, replay, "sample")
     views = spy(monkeypatch, script, "augment" if script is der else "random_translate")
-    dictionaries = spy(monkeypatch, agent, "sample_dictionary") if script is adat else None
+    if hasattr(agent, "contrast"):
+        agent.contrast.augment = adat.random_translate  # the spy
+    dictionaries = spy(monkeypatch, adat, "adat_batch") if script is adat else None
     logs = agent.update(replay, BETA)
 
-    ((_, (slots, batch)),), rows = samples, range(6)
-    for layer, drawn in zip(reference.target.noisy, agent.target.noisy, strict=True):
-        assert drawn.noise_in.any()
-        layer.noise_in, layer.noise_out = drawn.noise_in.double(), drawn.noise_out.double()
+    ((_, (slots, weights)),), rows = samples, range(6)
+    batch = SimpleNamespace(
+        weights=weights, **{k: getattr(replay, k)[slots] for k in ("actions", "returns", "discounts")}
+    )
+    batch.obs, batch.next_obs = replay.observations(slots), replay.observations(replay.next_slots[slots])
+    for noise, drawn in zip(reference.target.buffers(), agent.target.buffers(), strict=True):
+        assert drawn.any()
+        noise.copy_(drawn)
     obs, next_obs = (views[0][1], views[1][1]) if settings.get("translate_rl") else (batch.obs, batch.next_obs)
     best = (predict(reference.online, next_obs) @ SUPPORT).argmax(1)
     targets = project(predict(reference.target, next_obs)[rows, best], batch.returns, batch.discounts)
@@ -178,15 +207,16 @@ def test_a_confidently_wrong_prediction_still_has_a_gradient():
 
 
 @pytest.mark.parametrize("unbiased", [True, False])
-def test_the_dictionary_is_drawn_by_age_when_replay_has_wrapped(unbiased):
-    agent, replay = learner(adat, buffer_size=10, n_step=1, unbiased_sampling=unbiased)
-    add_random_steps(adat, replay, 3)  # 15 steps in 10 slots
-    replay.actions[:] = torch.tensor([10, 11, 12, 13, 14, 5, 6, 7, 8, 9])
-    replay.priorities[5] = 1e6
-    draws = [agent.sample_dictionary(replay) for _ in range(200)]
-    assert torch.cat([steps for _, steps in draws]).double().mean() == pytest.approx(11.7 if unbiased else 9.5, abs=0.3)
-    obs, steps = draws[0]
-    assert torch.equal(obs, replay.frames[replay.stacks[steps % 10, 0]])
+def test_adats_batch_is_drawn_by_age_when_replay_has_wrapped(unbiased):
+    replay = adat.Replay(tiny(adat, buffer_size=9, n_step=1), (4, 1, 1))  # 14 slots, of which 10 can be drawn
+    replay.start_episode(torch.zeros(4, 1, 1))
+    for step in range(20):
+        replay.add(step, 0, torch.full((4, 1, 1), step + 1), False)
+    replay.priorities[12] = 1e6
+    draws = [adat.adat_batch(replay, 4, unbiased) for _ in range(200)]
+    steps = torch.cat([steps for _, steps in draws])
+    assert steps.double().mean() == pytest.approx(16.7 if unbiased else 14.5, abs=0.3) and steps.max() == 19
+    assert all(torch.equal(obs[:, -1].flatten().long(), steps) for obs, steps in draws)
 
 
 def test_translate_rl_acts_on_the_centred_frame():

@@ -1,7 +1,8 @@
 """The command line and the run folder. The plumbing is identical in all scripts, so its details are tried on one."""
 
+import errno
+import fcntl
 import itertools
-import json
 import os
 import resource
 import shutil
@@ -12,19 +13,12 @@ import sys
 import filelock
 import pytest
 import torch
-from helpers import ALL_SCRIPTS, CPU, ROOT, TINY, adat, der, drq, logged, name_of, ppo, same_weights, tiny, weights_in
-
-
-def flags(settings):
-    return [text for name, value in settings.items() for text in (ppo.flag(name), str(value))]
+from helpers import ALL_SCRIPTS, ROOT, TINY, adat, der, drq, flags, logged, name_of, ppo, result_in, same_weights, saved_step, tiny, weights_in
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
-
-
-def result_in(folder):
-    return json.loads((folder / "result.json").read_text())
 
 
 # For each script: changes to its tiny settings, its update, and the calls of that which get SIGTERM and then SIGKILL.
@@ -55,7 +49,7 @@ def test_a_broken_run_ends_as_the_unbroken_one_alone_in_an_empty_folder(script, 
     stopped = interrupt(update, term_at, "SIGTERM")
     assert stopped.returncode == 128 + signal.SIGTERM and "Traceback" not in stopped.stderr, stopped.stderr
     (folder,) = (tmp_path / "runs").iterdir()
-    assert 0 < torch.load(folder / "checkpoint.pt", weights_only=True)["step"] < settings["total_timesteps"]
+    assert 0 < saved_step(folder) < settings["total_timesteps"]
     assert interrupt(update, kill_at, "SIGKILL").returncode == -signal.SIGKILL
     assert interrupt("evaluate", 1, "SIGINT").returncode == 128 + signal.SIGINT
     assert not (folder / "result.json").exists()
@@ -69,9 +63,10 @@ def test_a_broken_run_ends_as_the_unbroken_one_alone_in_an_empty_folder(script, 
     assert same_weights(weights_in(folder), weights_in(unbroken)) and not (folder / "checkpoint.pt").exists()
     result = result_in(folder)
     assert result["evaluations"] == result_in(unbroken)["evaluations"][1:] and result["score"] == score
-    assert (result["format"], result["script"], result["env"]) == (1, script.SCRIPT, settings["env"])
+    assert (result["format"], result["script"], result["env"]) == (2, script.SCRIPT, settings["env"])
     ours, theirs = logged(folder), logged(unbroken)
     assert ours.keys() == theirs.keys() > {"eval/episodic_return", "hyperparameters/text_summary"}
+    del ours["hyperparameters/text_summary"]  # which each start logs
     for tag, points in ours.items():
         assert len(dict(points)) == len(points), tag
         assert points == theirs[tag] or not tag.startswith(("losses", "charts/episodic")), tag
@@ -85,11 +80,11 @@ def run(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     add = der.Replay.add
 
-    def start(stop_at=None, **changes):
-        def adding(replay, step):
-            add(replay, step)
-            if replay.frames_added - 1 == stop_at:
-                signal.raise_signal(signal.SIGTERM)
+    def start(stop_at=None, stop=lambda: signal.raise_signal(signal.SIGTERM), **changes):
+        def adding(replay, *args, **kwargs):
+            add(replay, *args, **kwargs)
+            if replay.slot == stop_at:
+                stop()
 
         monkeypatch.setattr(der.Replay, "add", adding)
         return der.train(tiny(der, **{"run_dir": tmp_path / "run", "learning_starts": 55} | changes))
@@ -100,7 +95,7 @@ def run(monkeypatch, tmp_path):
 
 @pytest.fixture
 def stopped(run):
-    with pytest.raises(SystemExit, match="143"):
+    with pytest.raises(KeyboardInterrupt):
         run(stop_at=30)
     return run
 
@@ -111,7 +106,7 @@ def test_the_score_is_the_last_evaluation_and_a_finished_run_is_left_alone(run, 
     assert logged(run.folder)["eval/episodic_return"] == [(20, 1), (40, 9), (60, 3)]
     before = files(run.folder)
     capsys.readouterr()
-    assert run(eval_frequency=20, cudagraphs=True) == 3 and "Score 3" in capsys.readouterr().out
+    assert run(eval_frequency=20, cudagraphs=True) == 3 and "nothing was trained. Score 3" in capsys.readouterr().out
     assert files(run.folder) == before and signal.getsignal(signal.SIGINT) is handler
 
 
@@ -120,7 +115,32 @@ def test_checkpoints_are_written_by_the_clock(run, monkeypatch):
     monkeypatch.setattr(der.Agent, "update", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run(learning_starts=5)
-    assert torch.load(run.folder / "checkpoint.pt", weights_only=True)["step"] == 4
+    assert saved_step(run.folder) == 4
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
+def test_a_signal_saves_unless_it_is_ignored(run, name):
+    number = getattr(signal, name)
+    before = signal.signal(number, signal.SIG_DFL)
+    try:
+        with pytest.raises(KeyboardInterrupt, match=str(int(number))):
+            run(stop_at=7, stop=lambda: signal.raise_signal(number))
+        assert saved_step(run.folder) == 7 and signal.signal(number, signal.SIG_IGN) == signal.SIG_DFL
+        assert run(stop_at=9, stop=lambda: signal.raise_signal(number)) == 1  # as under nohup
+    finally:
+        signal.signal(number, before)
+
+
+def test_a_stop_in_an_evaluation_is_prompt_and_the_evaluation_is_made_once(run, monkeypatch):
+    def evaluate(agent, args, on_step):
+        signal.raise_signal(signal.SIGTERM)
+        on_step(None)
+        pytest.fail("the evaluation went on")
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(der, "evaluate", evaluate)
+        run(eval_frequency=20)
+    assert saved_step(run.folder) == 20 and run(eval_frequency=20) == 3
 
 
 def test_a_broken_pipe_still_saves(run, monkeypatch):
@@ -128,28 +148,51 @@ def test_a_broken_pipe_still_saves(run, monkeypatch):
 
     def update(bar, steps):
         if bar.n == 9:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)
             raise BrokenPipeError
         bar.n += steps
 
     monkeypatch.setattr(der.tqdm, "update", update)
-    with pytest.raises(SystemExit, match="130"):
+    with pytest.raises(KeyboardInterrupt):
         run()
-    assert torch.load(run.folder / "checkpoint.pt", weights_only=True)["step"] == 10
+    assert saved_step(run.folder) == 10
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_failed_write_of_the_event_file_saves_the_work(run, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    settings = dict(total_timesteps=450, learning_starts=449)  # in which qbert ends a game
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        run(stop_at=5, stop=lambda: patch.setattr(RecordWriter, "write", full), eval_frequency=10, **settings)
+    assert 10 < saved_step(run.folder) < 450 and run(eval_frequency=10, **settings) in (1, 9, 3)
 
 
 def test_other_settings_are_refused_by_name(stopped):
     before = files(stopped.folder)
-    with pytest.raises(SystemExit, match=r"--seed 1 \(now 2\), --gamma 0.99 \(now 0.5\)"):
+    with pytest.raises(der.RunError, match=r"seed=1 \(now 2\), gamma=0.99 \(now 0.5\)"):
         stopped(seed=2, gamma=0.5)
-    with pytest.raises(SystemExit, match="holds a run of rqdia_der_atari"):
+    with pytest.raises(adat.RunError, match="script=rqdia_der_atari"):
         adat.train(tiny(adat, run_dir=stopped.folder))
     assert files(stopped.folder) == before
 
 
 def test_a_live_run_is_refused(stopped):
-    with filelock.FileLock(stopped.folder / ".lock"), pytest.raises(SystemExit, match="another process"):
+    with filelock.FileLock(stopped.folder / ".lock"), pytest.raises(der.RunError, match="another process"):
         stopped()
+
+
+def test_without_flock_a_run_trains_and_a_second_is_refused(run, monkeypatch):
+    def missing(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def second():
+        with pytest.raises(filelock.Timeout, match="running.lock"):
+            der.train(tiny(der, run_dir=run.folder, learning_starts=55))
+
+    monkeypatch.setattr(fcntl, "flock", missing)
+    assert run(stop_at=5, stop=second) == 1 and not (run.folder / "running.lock").exists()
 
 
 class Trap:
@@ -163,11 +206,11 @@ def test_a_damaged_checkpoint_is_refused_and_kept(stopped, damage):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     if damage in ("code", "newer"):
-        torch.save(torch.load(path, weights_only=True) | {"format": Trap() if damage == "code" else 2}, path)
+        torch.save(torch.load(path, weights_only=True) | {"format": Trap() if damage == "code" else 3}, path)
     else:
         path.write_bytes({"cut": data[:5000], "flip": data, "empty": b""}[damage])
     before = files(stopped.folder)
-    with pytest.raises(SystemExit, match="format 2" if damage == "newer" else "checkpoint.pt is damaged"):
+    with pytest.raises(der.RunError, match="format 3" if damage == "newer" else "checkpoint.pt is damaged"):
         stopped()
     assert files(stopped.folder) == before and not os.path.exists("unpickled")
 
@@ -176,7 +219,7 @@ def test_a_full_disk_leaves_the_checkpoint_before(stopped):
     before, limits = files(stopped.folder)["checkpoint.pt"], resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
     try:
-        with pytest.raises(SystemExit, match="cannot write .*checkpoint.pt"):
+        with pytest.raises(der.RunError, match="cannot write .*checkpoint.pt"):
             stopped(stop_at=40)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -185,26 +228,56 @@ def test_a_full_disk_leaves_the_checkpoint_before(stopped):
 
 
 def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(run):
-    with pytest.raises(SystemExit, match="not finite at step 60"):
+    with pytest.raises(FloatingPointError, match="not finite at step 60"):
         run(learning_rate=1e30, eval_frequency=50)
-    assert torch.load(run.folder / "checkpoint.pt", weights_only=True)["step"] == 50
+    assert saved_step(run.folder) == 50
     assert not (run.folder / "result.json").exists()
+
+
+@pytest.mark.parametrize("content", [b"", b"{}", b"[]", b"null"])
+def test_the_advice_on_a_damaged_result_works(run, content):
+    run()
+    (run.folder / "result.json").write_bytes(content)
+    with pytest.raises(der.RunError, match="Move its whole folder away"):
+        run()
+    run.folder.rename("away")
+    assert run() == 9
+
+
+def test_a_run_that_runs_out_of_memory_says_so_and_the_corrected_command_runs(monkeypatch, tmp_path):
+    line = flags(TINY[der] | {"eval_episodes": 1, "run_dir": tmp_path})
+    monkeypatch.setattr(sys, "argv", ["script", *line, "--no-cuda", "--batch-size", str(10**14)])
+    with pytest.raises(SystemExit, match="^error: out of memory"):
+        der.main()
+    monkeypatch.setattr(sys, "argv", ["script", *line, "--no-cuda"])
+    der.main()
+    assert result_in(tmp_path)["args"]["batch_size"] == 4
+
+
+def test_only_a_lack_of_memory_is_called_that(monkeypatch):
+    def fail(_):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(der, "train", fail)
+    monkeypatch.setattr(sys, "argv", ["script"])
+    with pytest.raises(RuntimeError, match="no kernel image"):
+        der.main()
 
 
 def test_a_stranger_s_model_is_not_overwritten(run):
     run.folder.mkdir()
     torch.save({"layer": torch.ones(2)}, run.folder / "model.pt")
-    with pytest.raises(SystemExit, match="not from this program"):
+    with pytest.raises(der.RunError, match="not from this program"):
         run()
     assert list(files(run.folder)) == ["model.pt"]
 
 
 def test_the_folder_name_depends_on_settings_and_not_on_the_device():
     def folder(**changes):
-        return der.Run(der.Args(**changes), CPU, {}).folder
+        return der.Run(der.Args(**changes)).folder
 
     assert folder().as_posix().startswith("runs/ms_pacman__rqdia_der_atari__1__")
-    assert folder() == folder(cuda=False, cudagraphs=True) != folder(gamma=0.9)
+    assert folder() == folder(cuda=False, cudagraphs=True, track=True, allow_edits=True) != folder(gamma=0.9)
     assert folder(exp_name="../a b/c").parent.name == "runs"
 
 
@@ -213,7 +286,9 @@ def test_the_folder_name_depends_on_settings_and_not_on_the_device():
     [
         (ppo, "bigfish", ["BigFish", " big_fish ", "procgen:procgen-bigfish-v0"]),
         (der, "ms_pacman", ["MsPacman", "ALE/MsPacman-v5", "MsPacmanNoFrameskip-v4", "Ms. Pac-Man", "mspacman"]),
-        (der, "qbert", ["Q*bert", "QbertDeterministic-v4"]),
+        (der, "qbert", ["Q*bert", "QbertDeterministic-v4", "ale_py:ALE/Qbert-v5"]),
+        (der, "CartPole-v1", [" cartpole-v1"]),
+        (ppo, "examples.catch:Catch-v0", ["examples/catch.py:Catch-v0", "./examples/catch:Catch-v0"]),
         (drq, "ball_in_cup_catch", ["Ball In Cup Catch", "ball_in_cup-catch", "cup_catch"]),
         (drq, "cheetah_run", ["cheetah-run", "dm_control/cheetah-run-v0"]),
     ],
@@ -233,10 +308,14 @@ def test_names_as_people_type_them(script, meant, spellings):
         (ppo, "--total-timesteps 100", "at least a rollout"),
         (ppo, "--num-minibatches 7", "must divide"),
         (der, "--env pacmn", "nearest names are pacman"),
-        (der, "--env warlords", "two players"),
-        (der, "--buffer-size 8", "at least --batch-size"),
+        (der, "--env warlords", "no Gymnasium id"),
+        (der, "--env nowhere:Game-v0", "No module named .nowhere"),
+        (der, "--env examples.catch:Cach-v0", "Did you mean: .Catch"),
+        (der, "--env Pendulum-v1", "Box actions. rqdia_drq_dmc.py"),
+        (drq, "--env CartPole-v1", "Discrete actions.*adat_rainbow.py"),
+        (der, "--buffer-size 1", "--buffer-size"),
         (adat, "--seed -1", "--seed"),
-        (adat, "--buffer-size 100000000000 --total-timesteps 100000000000", "do not fit on cpu; lower --buffer-size"),
+        (adat, "--buffer-size 100000000000 --total-timesteps 100000000000", "out of memory"),
         (drq, "--env cheetah", "cheetah_run"),
         (drq, "--action-repeat 0", "--action-repeat"),
         (drq, "--rqdia-action-fraction 0", "--rqdia-action-fraction"),
@@ -254,11 +333,13 @@ def test_bad_input_is_named_and_leaves_no_folder(script, line, message, monkeypa
 
 @pytest.mark.parametrize(
     "script, module, remedy",
-    [(ppo, "procgen", "procgen-mirror"), (der, "cv2", "opencv"), (drq, "dm_control", "dm-control")],
+    [(ppo, "procgen", "procgen-mirror"), (der, "cv2", "opencv"), (drq, "dm_control", "pip install dm-control")],
     ids=name_of,
 )
 def test_a_missing_simulator_is_named(script, module, remedy, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(SystemExit, match=f"pip install .*{remedy}"):
-        script.train(tiny(script, run_dir=tmp_path / "run"))
+    monkeypatch.setattr(sys, "argv", ["script", "--run-dir", str(tmp_path / "run")])
+    drq.start_opengl.cache_clear()
+    with pytest.raises(SystemExit, match=f"^error: .*{remedy}"):
+        script.main()
     assert not list(tmp_path.iterdir())

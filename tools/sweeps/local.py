@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sweep_job import Job
-from sweep_progress import Progress
+from sweeps.job import Job
+from sweeps.progress import Progress
 
 
 class Worker(NamedTuple):

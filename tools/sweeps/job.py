@@ -1,6 +1,5 @@
 """One run of a sweep: how to start it, and what its folder says about it."""
 
-import json
 import os
 import re
 import shlex
@@ -10,16 +9,13 @@ from pathlib import Path
 from typing import Any
 
 
-class SweepError(Exception):
-    """A fault in the input or the surroundings, to be shown without a traceback."""
-
-
 @dataclass(frozen=True)
 class Job:
     method: str
     command: tuple[str, ...]
     folder: Path
     settings: dict[str, Any] = field(compare=False)
+    cuda: bool = True
 
     def __str__(self) -> str:
         return f"{self.method} on {self.settings['env']}, seed {self.settings['seed']}"
@@ -42,11 +38,8 @@ class Job:
             log.write(os.fsencode(f"\n{line}\n"))
 
     def finished(self) -> bool:
-        """Whether the folder has a result of these very settings. The script refuses any other, and says why."""
-        try:
-            return json.loads((self.folder / "result.json").read_bytes())["args"] == self.settings
-        except (OSError, ValueError, KeyError, TypeError):
-            return False
+        """The plan has made sure that any result in the folder is this run's."""
+        return (self.folder / "result.json").exists()
 
     def fraction_done(self) -> float:
         """As the script's own progress bar last showed it."""

@@ -2,17 +2,20 @@
 
 import ast
 import itertools
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import adat, der, drq, images, name_of, ppo
+
+import saliency
+from helpers import ROOT, adat, der, drq, images, name_of, ppo
 
 SCRIPTS = [ppo, adat, der, drq]
 # Names that scripts of different families use for different things.
 OWN = {
-    *("Agent", "Args", "Batch", "Encoder", "Env", "Replay", "Step", "FEATURES", "SCRIPT", "STACK"),
-    *("evaluate", "find_env", "rqdia_loss", "train"),
+    *("AFFIXES", "Agent", "Args", "Encoder", "Replay", "SCRIPT", "STACK"),
+    *("benchmark_envs", "evaluate", "make_env", "rqdia_loss", "rqdia_term", "train"),
 }
 
 
@@ -40,7 +43,7 @@ def differing(a, b):
 
 @pytest.mark.parametrize("a, b", list(itertools.combinations(SCRIPTS, 2)), ids=name_of)
 def test_shared_definitions_are_identical(a, b):
-    assert {name.split(".")[0] for name in differing(a, b)} <= OWN | ({"observe"} if a is ppo else set())
+    assert {name.split(".")[0] for name in differing(a, b)} <= OWN
     assert len({Path(s.__file__).read_text().split("# ---- Plumbing")[1] for s in (a, b)}) == 1
 
 
@@ -49,12 +52,20 @@ def test_the_atari_scripts_differ_only_in_their_papers():
     assert differing(adat, der) == {"SCRIPT", "Args", "Agent"} | methods
 
 
+@pytest.mark.parametrize("script", SCRIPTS, ids=name_of)
+def test_inline_metadata_asks_for_what_requirements_txt_does(script):
+    block = re.search(r"(?ms)^# /// script$(.*?)^# ///$", Path(script.__file__).read_text())[1].replace("\n#", "\n")
+    needs = ast.literal_eval(block.partition("dependencies = ")[2])
+    listed = {line.partition(";")[0] for line in (ROOT / "requirements.txt").read_text().splitlines()}
+    assert {need.partition(";")[0] for need in needs} <= listed and len(needs) > 6
+
+
 def test_public_functions_work_when_pasted_elsewhere():
     obs, x, actions, row = images(3, 2, 6, 6), torch.rand(3, 3), torch.tensor([0, 1, 0]), torch.rand(3)
     for script, name, arguments in [
         (ppo, "random_translate", [obs]),
         (ppo, "adat_loss", [x, x, actions]),
-        (ppo, "saliency_map", [lambda batch: batch.float().mean((1, 2, 3)), obs[0]]),
+        (saliency, "saliency_map", [lambda batch: batch.float().mean((1, 2, 3)), obs[0]]),
         (ppo, "compute_gae", [x, x, x > 0.5, row, 0.9, 0.8]),
         (adat, "unbiased_sample", [torch.tensor(9), 4]),
         (der, "project_distribution", [x, row, row, torch.linspace(-1, 1, 3)]),

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from tqdm import tqdm
 
-from sweep_job import Job
+from sweeps.job import Job
 
 BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 
@@ -49,11 +49,12 @@ class Progress:
 
 
 @contextmanager
-def watch(jobs: Sequence[Job]) -> Iterator[Progress]:
-    """Show the bar, and turn SIGINT and SIGTERM into a request to stop."""
+def watch(jobs: Sequence[Job], hang_up: bool = True) -> Iterator[Progress]:
+    """Show the bar, and turn signals into a request to stop. SIGHUP is one only with `hang_up`."""
     progress = Progress(jobs)
     with progress.bar, ExitStack() as cleanup:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            cleanup.callback(signal.signal, number, signal.signal(number, progress.on_signal))
+        for number in [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2] + [signal.SIGHUP] * hang_up:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                cleanup.callback(signal.signal, number, signal.signal(number, progress.on_signal))
         yield progress
         progress.show([])

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,12 +17,15 @@ import torch
 
 import report
 import sweep
-from report_benchmarks import ATARI, DMC, PROCGEN
-from sweep_job import Job
-from sweep_local import Worker, run_locally, share_machine
-from sweep_plan import plan
-from sweep_presets import PRESETS
-from sweep_progress import watch
+from common.errors import RunError
+from helpers import der
+from reports.benchmarks import ATARI, DMC, PROCGEN
+from sweeps.job import Job
+from sweeps.local import Worker, run_locally, share_machine
+from sweeps.plan import plan
+from sweeps.presets import PRESETS
+from sweeps.progress import watch
+from sweeps.slurm import Resources, Task, submit
 
 SWEEP = [sys.executable, sweep.__file__]
 AWKWARD = """it's "100%" %j %a $HOME `x` #1"""
@@ -37,6 +41,13 @@ def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
+
+
+def listening() -> None:
+    """A session of its own, which hears signals even if the tests run in the background or under nohup."""
+    os.setsid()
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def same_weights(one: Path, other: Path) -> bool:
@@ -86,21 +97,18 @@ def test_flags_multiply_and_override_the_presets():
         assert [job.settings["batch_size"] for job in jobs] == sizes
 
 
-def test_a_result_counts_only_for_its_own_settings(tmp_path):
-    short, long = jobs_of("rqdia_der_atari", flags="--total-timesteps 300 400", out=tmp_path)
-    for job in short, long:
-        job.folder.mkdir()
-        (job.folder / "result.json").write_text(json.dumps({"args": short.settings}))
-    assert short.finished() and not long.finished()
-    (short.folder / "result.json").write_text("{")
-    assert not short.finished()
+def test_the_file_that_was_named_is_the_one_that_runs(tmp_path):
+    copy = Path(shutil.copy(der.__file__, tmp_path))
+    assert [job.command[1] for job in jobs_of(str(copy))] == [str(copy)]
+    with pytest.raises(RunError, match="Rename the copy"):
+        jobs_of(str(copy), "rqdia_der_atari")
 
 
 def test_a_shell_reads_the_dry_run_as_the_commands(tmp_path, capsys):
     out = tmp_path / AWKWARD
     assert sweep.main(["rqdia_der_atari", "--dry-run", "--out", str(out), "--", "--exp-name", AWKWARD]) == 0
     words = subprocess.check_output(["sh", "-c", "printf '%s\\n' " + capsys.readouterr().out], text=True).splitlines()
-    assert words[:2] == [sys.executable, str(Path(__file__).resolve().parents[1] / "rqdia_der_atari.py")]
+    assert words[:2] == [sys.executable, str(Path(__file__).resolve().parents[2] / "rqdia_der_atari.py")]
     assert words[words.index("--exp-name") + 1] == AWKWARD
     assert Path(words[-1]).parent == out
     assert not out.exists()
@@ -112,7 +120,8 @@ def test_a_shell_reads_the_dry_run_as_the_commands(tmp_path, capsys):
         ("", "name one or more presets"),
         ("table9", "'table9'. Choose from: adat-table3"),
         ("rqdia-table2 --methods ADAT", "'ADAT'. Choose from: DER+rQdia, DER"),
-        ("rqdia-table2 --envs pong qbret", "'qbret'. The nearest names are qbert"),
+        ("rqdia-table2 --envs pong qbret", "The nearest names are qbert"),
+        ("mine/idea.py", "there is no script mine/idea.py"),
         ("rqdia-table2 --envs", "--envs needs at least one value"),
         ("rqdia-table2 --seeds 1 -1", "--seed must be from 0"),
         ("rqdia-table2 --total-timesteps 0", "--total-timesteps must be"),
@@ -177,6 +186,51 @@ def test_a_worker_has_one_run_at_a_time_and_outlives_its_failures(tmp_path, monk
     assert [(progress.failures[job], job.last_words()) for job in jobs[1:]] == [("exit status 7", "3")] * 4
 
 
+# ---- What Slurm is asked for ----
+
+
+@pytest.mark.parametrize(
+    ("theirs", "gone"),
+    [
+        ("mem-per-cpu=3G", "mem"),
+        ("mem_per_gpu=3G", "mem"),
+        ("gres=gpu:a100:1", "gpus_per_node"),
+        ("gpus=1", "gpus_per_node"),
+        ("cpus-per-gpu=2", "cpus_per_task"),
+        ("no-requeue", "requeue"),
+        ("gres=tmp:9G", None),
+        ("mem-bind=local", None),
+    ],
+)
+def test_a_users_slurm_option_replaces_ours(theirs, gone):
+    options = Resources(sbatch=(theirs, "time=9")).options()
+    assert Resources().options().keys() - options.keys() == ({gone} - {None}) and options["time"] == "9"
+    assert theirs.partition("=")[0].replace("-", "_") in options
+
+
+def test_jobs_inherit_nothing_of_an_allocation_that_the_sweep_runs_in(tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text(f'#!/bin/sh\nenv | cat - "$1" > {tmp_path}/seen; echo Submitted batch job 7\n')
+    (tmp_path / "sbatch").chmod(0o755)
+    (tmp_path / "srun").symlink_to("sbatch")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for name in ("SLURM_MEM_PER_CPU", "SLURM_CPU_BIND", "SLURM_CONF", "SBATCH_ACCOUNT"):
+        monkeypatch.setenv(name, "x")
+    submit(jobs_of("rqdia_der_atari", out=tmp_path), Resources(sbatch=("mem-per-cpu=3G",)), None, tmp_path / "slurm")
+    seen = (tmp_path / "seen").read_text()
+    assert "SLURM_MEM" not in seen and "SLURM_CPU" not in seen and os.environ["SLURM_CPU_BIND"] == "x"
+    assert (
+        all(text in seen for text in ("SLURM_CONF=x", "SBATCH_ACCOUNT=x", "--mem-per-cpu=3G")) and "--mem=" not in seen
+    )
+
+
+def test_a_job_whose_gpu_torch_cannot_use_fails_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (job,) = jobs_of("rqdia_der_atari", out=tmp_path)
+    with pytest.raises(SystemExit, match="No usable GPU"):
+        Task()(job, needs_gpu=True)
+    assert "cannot use this job's GPU" in job.last_words() and "$ " not in job.log.read_text()
+
+
 # ---- Real runs ----
 
 
@@ -185,11 +239,11 @@ def test_interrupt_fail_continue_skip_and_report(tmp_path, monkeypatch, capsys):
     out = tmp_path / AWKWARD
     arguments = [*"rqdia-table2 --envs Qbert --seeds 1 --total-timesteps 400 --out".split(), str(out)]
     flags = "--total-timesteps 400 " + " ".join(SMALL)
-    rqdia, der = jobs = jobs_of("rqdia-table2", envs=["qbert"], seeds=[1], flags=flags, out=out)
+    rqdia, plain = jobs = jobs_of("rqdia-table2", envs=["qbert"], seeds=[1], flags=flags, out=out)
 
     # Ctrl-C reaches the whole process group.
     command = [*SWEEP, *arguments, "--workers", "2", "--", *SMALL]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=listening) as process:
         try:
             wait_for(lambda: all("%|" in job.log_tail() for job in jobs))
             time.sleep(0.2)
@@ -206,14 +260,14 @@ def test_interrupt_fail_continue_skip_and_report(tmp_path, monkeypatch, capsys):
     checkpoint.write_bytes(b"damaged")
     assert sweep.main([*arguments, "--workers", "1", "--", *SMALL]) == 1
     errors = capsys.readouterr().err
-    assert f"{checkpoint} is damaged" in errors and f"Log: {rqdia.log}" in errors and str(der.log) not in errors
-    assert der.finished()
+    assert f"{checkpoint} is damaged" in errors and f"Log: {rqdia.log}" in errors and str(plain.log) not in errors
+    assert plain.finished()
 
     checkpoint.write_bytes(sound)
-    log = der.log.read_bytes()
+    log = plain.log.read_bytes()
     with subprocess.Popen([*rqdia.command[:-1], tmp_path / "unbroken"], stderr=subprocess.DEVNULL):
         assert sweep.main([*arguments, "--", *SMALL]) == 0
-    assert der.log.read_bytes() == log
+    assert plain.log.read_bytes() == log
     assert same_weights(rqdia.folder, tmp_path / "unbroken")
 
     capsys.readouterr()
@@ -221,14 +275,15 @@ def test_interrupt_fail_continue_skip_and_report(tmp_path, monkeypatch, capsys):
     assert set(json.loads(capsys.readouterr().out)) == {"DER", "DER+rQdia"}
 
 
-def test_sigterm_to_the_sweep_alone_saves_the_run_and_starts_no_other(tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_the_sweep_alone_saves_the_run_and_starts_no_other(number, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     first, second = jobs_of("rqdia_der_atari", seeds=[1, 2], flags="--buffer-size 100", out=tmp_path)
     options = "rqdia_der_atari --seeds 1 2 --workers 1 --out . -- --buffer-size 100".split()
-    with subprocess.Popen([*SWEEP, *options], cwd=tmp_path) as process:
+    with subprocess.Popen([*SWEEP, *options], cwd=tmp_path, preexec_fn=listening) as process:
         try:
             wait_for(lambda: "%|" in first.log_tail())
         finally:
-            process.terminate()
-    assert process.returncode == 143
+            process.send_signal(number)
+    assert process.returncode == 128 + number
     assert (first.folder / "checkpoint.pt").exists() and not second.folder.exists()

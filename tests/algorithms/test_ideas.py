@@ -6,9 +6,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import adat, der, drq, images
 from hypothesis import given
 from hypothesis import strategies as st
+
+from helpers import adat, der, drq, images
+from saliency import saliency_map
 
 
 def pair_losses(queries, keys, actions):
@@ -33,6 +35,13 @@ def test_adat_loss_reaches_zero_and_survives_huge_logits():
     assert adat.adat_loss(signs, signs, actions) == 0
     assert adat.adat_loss(signs, -signs, actions) == 10_000
     assert adat.adat_diagnostics(signs, signs, actions * 0)["adat_base_rate_entropy"] == 0
+
+
+def test_contrast_serves_an_encoder_of_fixed_input_size():
+    encoder, obs = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(2 * 9 * 9, 5)), torch.rand(6, 2, 9, 9)
+    queries, keys = (contrast := adat.Contrast(encoder, 5, der.random_shift))(obs)
+    assert queries.shape == keys.shape == (6, 5) and not keys.requires_grad
+    assert not torch.allclose(queries, keys @ contrast.W)  # of another shift
 
 
 def test_curl_loss():
@@ -104,7 +113,7 @@ def test_saliency_map(patch):
         masked, top, left = obs.clone(), y - patch // 2, x - patch // 2
         masked[:, max(top, 0) : top + patch, max(left, 0) : left + patch] = 0
         expected[y, x] = (value(masked[None]) - value(obs[None])).item() ** 2 / 2
-    torch.testing.assert_close(adat.saliency_map(value, obs, patch), expected)
+    torch.testing.assert_close(saliency_map(value, obs, patch), expected)
 
 
 def test_discrete_rqdia_loss_moves_both_sides():

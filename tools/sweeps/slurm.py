@@ -11,19 +11,28 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
-from sweep_job import Job, SweepError
-from sweep_progress import Progress
+from common.errors import RunError
+from sweeps.job import Job
+from sweeps.progress import Progress
 
 JOB_NAME = "adat-rqdia"
 ID_FILE = "slurm_job.txt"  # in a run folder: the latest Slurm job that was given the run
 MAX_TIMEOUTS = 100  # ends the requeueing of a run whose time limit is too short for any progress
 POLL_SECONDS = 10
+# For each of our options, those of the user's that Slurm refuses beside it, or that say the same thing.
+REPLACED_BY = {
+    "mem": "mem(-per-.*)?=",
+    "gpus_per_node": "gpus(-per-.*)?=|gres=.*gpu|tres-per-task=.*gpu",
+    "cpus_per_task": "cpus-per-(task|gpu)=|tres-per-task=.*cpu",
+    "requeue": "no-requeue",
+}
 
 
 @dataclass(frozen=True)
@@ -47,18 +56,32 @@ class Resources:
         # Slurm warns a job 90 to 150 seconds before its limit.
         for name, low in {"minutes": 5, "cpus": 1, "gpus": 0, "memory_gb": 1}.items():
             if getattr(self, name) < low:
-                raise SweepError(f"--job.{name.replace('_', '-')} must be at least {low}, not {getattr(self, name)}")
+                raise RunError(f"--job.{name.replace('_', '-')} must be at least {low}, not {getattr(self, name)}")
         for option in [*self.sbatch, f"partition={self.partition}"]:
             if not re.fullmatch(r"[a-z][a-z_-]*(=.+)?", option):
-                raise SweepError(f"{option!r} is no option of sbatch. Write NAME=VALUE or NAME, on one line")
+                raise RunError(f"{option!r} is no option of sbatch. Write NAME=VALUE or NAME, on one line")
             if option.partition("=")[0].replace("_", "-") in ("job-name", "array", "signal", "output"):
-                raise SweepError(f"--job.sbatch {option}: the sweep needs to set this option itself")
+                raise RunError(f"--job.sbatch {option}: the sweep needs to set this option itself")
+
+    def options(self) -> dict[str, Any]:
+        """For sbatch, spelt as submitit wants them."""
+        ours = {"partition": self.partition, "time": self.minutes, "cpus_per_task": self.cpus, "requeue": True}
+        ours |= {"gpus_per_node": self.gpus, "mem": f"{self.memory_gb}G"}
+        for name, rivals in REPLACED_BY.items():
+            if any(re.match(rivals, option.replace("_", "-")) for option in self.sbatch):
+                del ours[name]
+        theirs = {name.replace("-", "_"): value or True for name, _, value in (o.partition("=") for o in self.sbatch)}
+        return {name: value for name, value in ours.items() if value} | theirs
 
 
 class Task(submitit.helpers.Checkpointable):
     """What runs on a node: the script, which is told to save when the job is about to end."""
 
-    def __call__(self, job: Job, threads: int) -> None:
+    def __call__(self, job: Job, needs_gpu: bool) -> None:
+        if needs_gpu and job.cuda and not import_module("torch").cuda.is_available():
+            job.note("error: torch cannot use this job's GPU. Install a torch for the node's driver, or --job.gpus 0")
+            sys.exit(f"No usable GPU. The log: {job.log}")
+        threads = int(os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0)))
         received: list[int] = []
 
         def stop(number: int, _frame: object) -> None:
@@ -96,27 +119,27 @@ def run_on_slurm(jobs: Sequence[Job], resources: Resources, limit: int | None, o
 def submit(jobs: Sequence[Job], resources: Resources, limit: int | None, folder: Path) -> dict[Job, str]:
     """Returns each run's job id. `folder` is for submitit's files and Slurm's logs."""
     executor = submitit.SlurmExecutor(plain_path(folder), max_num_timeout=MAX_TIMEOUTS)
-    options = {name: value or True for name, _, value in (option.partition("=") for option in resources.sbatch)}
+    options, tools = resources.options(), Path(__file__).resolve().parents[1]
+    needs_gpu = any(re.match("gpus|[gt]res.*gpu", f"{name}={value}") for name, value in options.items())
     executor.update_parameters(
         job_name=JOB_NAME,
-        partition=resources.partition,
-        time=resources.minutes,
-        cpus_per_task=resources.cpus,
-        gpus_per_node=resources.gpus or None,
-        mem=f"{resources.memory_gb}G",
         array_parallelism=limit or len(jobs),
         stderr_to_stdout=True,
-        additional_parameters={"requeue": True} | {name.replace("-", "_"): value for name, value in options.items()},
-        setup=[f"export PYTHONPATH={shlex.quote(str(Path(__file__).resolve().parent))}${{PYTHONPATH:+:$PYTHONPATH}}"],
-        srun_args=[f"--cpus-per-task={resources.cpus}"],  # not every version of srun inherits it
+        additional_parameters=options,
+        setup=[f"export PYTHONPATH={shlex.quote(str(tools))}${{PYTHONPATH:+:$PYTHONPATH}}"],
+        # Not every version of srun inherits this.
+        srun_args=[f"--cpus-per-task={options['cpus_per_task']}"] if "cpus_per_task" in options else [],
     )
     for job in jobs:
         job.note("Waiting for Slurm")  # first, so that a folder that cannot be written stops the sweep here
     try:
-        tasks = executor.map_array(Task(), jobs, [resources.cpus] * len(jobs))
+        preferences = {k: v for k, v in os.environ.items() if re.match("SBATCH_|SLURM_(CONF|CLUSTERS)", k)}
+        with submitit.helpers.clean_env():  # of an allocation that the sweep itself may be running in
+            os.environ.update(preferences)
+            tasks = executor.map_array(Task(), jobs, [needs_gpu] * len(jobs))
     except FailedJobError as error:
         advice = "The --job options say what a run asks for; without GPUs, add --job.gpus 0"
-        raise SweepError(f"Slurm refused the jobs. {advice}\n{error}") from error
+        raise RunError(f"Slurm refused the jobs. {advice}\n{error}") from error
     ids = {job: task.job_id for job, task in zip(jobs, tasks, strict=True)}
     for job, number in ids.items():
         (job.folder / ID_FILE).write_text(f"{number}\n")
@@ -132,9 +155,9 @@ def wait(ids: dict[Job, str], folder: Path, progress: Progress) -> None:
                 slurm("scancel", *ids.values())  # sends SIGTERM, so the scripts save
                 cancelled = True
             states = queue()
-        except SweepError as error:
+        except RunError as error:
             if progress.signal:
-                raise SweepError(f"{error}\nThe jobs may still be running; see: squeue --name {JOB_NAME}") from error
+                raise RunError(f"{error}\nThe jobs may still be running; see: squeue --name {JOB_NAME}") from error
             progress.say(f"{error}\nTrying again.")  # a busy controller is no failed run
         else:
             for job in [job for job in ids if ids[job] not in states]:
@@ -155,7 +178,7 @@ def queue() -> dict[str, str]:
 def slurm(*command: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)  # out of Ctrl-C's reach
     if done.returncode:
-        raise SweepError(f"{command[0]} failed: {done.stderr.strip()}")
+        raise RunError(f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout
 
 

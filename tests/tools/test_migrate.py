@@ -1,0 +1,194 @@
+"""tools/migrate.py, on runs that the scripts of format 1 really write. Those come from git's history."""
+
+import signal
+import subprocess
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pytest
+import torch
+
+import evaluate
+import migrate
+from common.saved_model import load_model
+from common.scripts import load_script
+from helpers import (
+    ALL_SCRIPTS,
+    CPU,
+    OBS_SHAPE,
+    ROOT,
+    TINY,
+    adat,
+    der,
+    drq,
+    images,
+    name_of,
+    ppo,
+    result_in,
+    saved_step,
+    spy,
+)
+
+# Replay has wrapped, a game has ended and there has been an evaluation when the run is stopped, at this update.
+ATARI = dict(total_timesteps=420, learning_starts=385, buffer_size=300, n_step=5, eval_frequency=390, seed=3)
+STOPS = {
+    ppo: ({"eval_frequency": 16}, "update", 4),
+    adat: (ATARI | {"translate_rl": True}, "update", 12),
+    der: (ATARI | {"buffer_size": 1000}, "update", 12),
+    drq: ({"total_timesteps": 1800, "learning_starts": 12, "buffer_size": 9}, "update_critic", 3),
+}
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(script):
+        text = subprocess.run(["git", "show", f"ea6616a:{script.SCRIPT}.py"], cwd=ROOT, capture_output=True)
+        if text.returncode:
+            pytest.skip("needs git's history")
+        (tmp_path / "released.py").write_bytes(text.stdout)
+        return load_script(tmp_path / "released.py")
+
+    return load
+
+
+def settings_of(script, **changes):
+    return TINY[script] | {"eval_episodes": 1, "cuda": False} | changes
+
+
+def only_run():
+    (folder,) = Path("runs").iterdir()
+    return folder
+
+
+def outputs(script, agent, obs):
+    if script is ppo:
+        return agent(obs, torch.full((len(obs), 2), 3))
+    return agent.eval().act(obs) if script is drq else agent.eval().q_values(obs)
+
+
+def assert_same_steps(script, old, new):
+    """Each step that the new replay can draw is one of the old one's, and only the very oldest may have gone."""
+    slots = (new.drawable if script is drq else new.priorities).nonzero()[:, 0]
+    count = min(old.steps_added, old.capacity)
+    assert count - 2 <= len(slots) <= count
+    steps = torch.arange(old.steps_added - len(slots), old.steps_added) % old.capacity
+    for name in ["actions", "discounts", *(["rewards"] if script is drq else ["returns", "priorities"])]:
+        assert torch.equal(getattr(new, name)[slots], getattr(old, name)[steps]), name
+    assert torch.equal(new.observations(slots), old.observations(old.stacks[steps, 0]))
+    next_slots = slots + 1 if script is drq else new.next_slots[slots]
+    assert torch.equal(new.observations(next_slots), old.observations(old.stacks[steps, 1]))
+
+
+@pytest.mark.filterwarnings("error:the episode cannot")
+@pytest.mark.parametrize("script", ALL_SCRIPTS, ids=name_of)
+def test_a_stopped_run_goes_on_under_the_same_command(script, released, monkeypatch):
+    old, (changes, update, stop_at) = released(script), STOPS[script]
+    settings, opened, updates = settings_of(script, **changes), spy(monkeypatch, old.Run, "resume"), []
+    original = getattr(old.Agent, update)
+
+    def stopping(*args):
+        updates.append(None)
+        if len(updates) == stop_at:
+            signal.raise_signal(signal.SIGTERM)
+        return original(*args)
+
+    monkeypatch.setattr(old.Agent, update, stopping)
+    with pytest.raises(SystemExit, match="143"):
+        old.train(old.Args(**settings))
+    before, step = opened[0][0][0], saved_step(only_run())
+    before.resume()  # takes back PPO's unfinished iteration
+    with pytest.raises(script.RunError, match="tools/migrate.py"):
+        script.train(script.Args(**settings))
+    migrate.main([Path("runs")])
+
+    def compare(run):
+        ours, theirs, obs = run.parts, before.parts, images(2, *OBS_SHAPE[script])
+        assert run.step == step and run.progress["evaluations"] == before.evaluations
+        torch.testing.assert_close(*(outputs(script, each["agent"], obs) for each in (ours, theirs)))
+        ours["agent"].train()
+        if script is not ppo:
+            assert_same_steps(script, theirs["replay"], ours["replay"])
+            assert np.array_equal(ours["env"].obs, theirs["env"].obs) and ours["env"].score == theirs["env"].score
+            assert ours["env"].episode == theirs["env"].episode > 0
+        if script in (adat, der):
+            waiting = theirs["replay"].waiting
+            assert ours["replay"].waiting == [reward for _, _, reward in waiting]
+            assert ours["replay"].actions[: ours["replay"].slot][-len(waiting) :].tolist() == [a for _, a, _ in waiting]
+
+        # With no gradient, Adam's step comes from its moments alone: equal outputs after it show that they fit.
+        for agent in (ours["agent"], theirs["agent"]):
+            saved = [(part, part.state_dict()) for name, part in vars(agent).items() if name.endswith("optimizer")]
+            assert all(state["state"] for _, state in saved)
+            for weight in agent.parameters():
+                weight.grad = torch.zeros_like(weight)
+            for optimizer, _ in saved:
+                optimizer.step()
+        torch.testing.assert_close(*(outputs(script, each["agent"], obs) for each in (ours, theirs)))
+        assert script is not drq or ours["agent"].log_alpha == theirs["agent"].log_alpha
+        ours["agent"].train()
+        begin(run)
+
+    begin = script.Run.begin
+    monkeypatch.setattr(script.Run, "begin", compare)
+    script.train(script.Args(**settings))
+    result = result_in(only_run())
+    assert result["trained_by"] == ["format-1", result["code"]] and result["steps"] == settings["total_timesteps"]
+
+
+@pytest.mark.parametrize("script", ALL_SCRIPTS, ids=name_of)
+def test_a_finished_run_keeps_its_result_and_its_model(script, released, monkeypatch, capsys):
+    old, settings = released(script), settings_of(script)
+    opened = spy(monkeypatch, old.Run, "resume")
+    score, before = old.train(old.Args(**settings)), result_in(only_run())
+    with pytest.raises(SystemExit, match="tools/migrate.py"):
+        evaluate.main([str(only_run())])
+
+    replace = Path.replace  # an interruption after the folder's renaming and the model's
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            Path,
+            "replace",
+            lambda a, b: signal.default_int_handler(2, None) if b.name == "result.json" else replace(a, b),
+        )
+        migrate.main([Path("runs")])
+    for _ in range(2):
+        migrate.main([Path("runs")])
+    assert "is up to date" in capsys.readouterr().out
+
+    after = result_in(only_run())
+    assert all(after[key] == before[key] for key in before.keys() - {"format", "args"})
+    assert after["args"].items() > before["args"].items() and after["trained_by"] == ["format-1"]
+    assert script.train(script.Args(**settings)) == score and "Finished already" in capsys.readouterr().out
+    model, obs = load_model(only_run(), [], cuda=False), images(2, *OBS_SHAPE[script])
+    torch.testing.assert_close(outputs(script, model.agent, obs), outputs(script, opened[0][0][0].parts["agent"], obs))
+    if script in (ppo, drq):  # on Atari, a seed now gives another count of no-ops
+        results = script.evaluate(model.agent, model.args, lambda _: None)
+        assert results["returns"] == pytest.approx(before["evaluations"][-1]["returns"], abs=1e-3)
+
+
+def test_a_run_stopped_before_its_first_step_and_what_cannot_be_migrated(released, capsys):
+    old = released(der)
+    for name in ("early", "live", "damaged", "edited"):
+        args = old.Args(**settings_of(der), run_dir=Path("runs", name))
+        agent = old.Agent(args, 6, CPU)
+        parts = {
+            "agent": agent,
+            "optimizer": agent.optimizer,
+            "replay": old.Replay(args, CPU),
+            "env": old.Env("qbert", 1, "train"),
+        }
+        with old.open_run(args, CPU, parts) as run:
+            run.settings |= {"mine": 1} if name == "edited" else {}
+            run.save(run.state())
+    Path("runs/damaged/checkpoint.pt").write_bytes(b"")
+    kept = {path: path.read_bytes() for path in Path("runs").glob("*/[cs]*") if "early" not in str(path)}
+    with filelock.FileLock("runs/live/.lock"), pytest.raises(SystemExit, match="3 of 4"):
+        migrate.main([Path("runs")])
+    errors = capsys.readouterr().err
+    assert all(cause in errors for cause in ("is running", "is damaged", "edited copy (mine)"))
+    assert kept == {path: path.read_bytes() for path in kept}
+    der.train(der.Args(**settings_of(der), run_dir=Path("runs/early")))
+    assert result_in(Path("runs/early"))["trained_by"][0] == "format-1"

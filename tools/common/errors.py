@@ -1,0 +1,29 @@
+"""Faults that the user can mend, shown in one line."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class RunError(Exception):
+    """Each script, being self-contained, has a class of this name too."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
+def is_mendable(error: Exception) -> bool:
+    from_gymnasium = type(error).__module__ == "gymnasium.error"
+    return type(error).__name__ == "RunError" or from_gymnasium or isinstance(error, OSError | ModuleNotFoundError)
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_mendable(error):
+            raise
+        sys.exit(f"error: {error}")
