@@ -38,6 +38,7 @@ from difflib import get_close_matches
 from functools import partial
 from hashlib import sha256
 from importlib import import_module, metadata
+from inspect import getfile
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from zipfile import ZipFile
@@ -101,9 +102,8 @@ class Args:
         check_flags(self, "eval_frequency eval_episodes action_repeat frame_stack", 1)
         check_flags(self, "num_envs num_steps num_minibatches update_epochs", 1)
         check_flags(self, "aux_batch_size", 2)
-        check_flags(
-            self, "seed num_levels latent_size aux_coef ent_coef vf_coef learning_rate clip_coef max_grad_norm", 0
-        )
+        check_flags(self, "seed num_levels latent_size aux_coef ent_coef vf_coef", 0)
+        check_flags(self, "learning_rate clip_coef max_grad_norm", 0)
         check_flags(self, "key_tau gamma gae_lambda", 0, 1)
         steps, parts = self.num_envs * self.num_steps, self.num_minibatches
         rollout = f"a rollout (--num-envs x --num-steps = {steps})"
@@ -221,6 +221,9 @@ class Rollout:
         self.actions = zeros(dtype=torch.long)
         self.log_probs, self.values, self.rewards, self.dones, self.advantages = (zeros() for _ in range(5))
 
+    def locate(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        return samples // self.obs.shape[1], samples % self.obs.shape[1]  # the step and the environment
+
 
 class RewardScaler(nn.Module):
     """Divides rewards [N] by the SD, over all steps so far, of the discounted return (Cobbe et al. 2020)."""
@@ -297,9 +300,10 @@ def make_own_env(name: str, actions: type, repeat: int = 1) -> gym.Env:
     advice = "rqdia_drq_dmc.py takes a Box, and adat_rainbow.py and the other two take Discrete"
     require(isinstance(env.action_space, actions), f"{name} has {type(env.action_space).__name__} actions. {advice}")
     space = env.observation_space
-    image = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and space.high.max() in (1, 255)
-    if not image:
-        require("rgb_array" in env.metadata["render_modes"], f"{name} has neither images nor rgb_array rendering")
+    limits = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and (space.low.min(), space.high.max())
+    if not (image := limits in [(0, 1), (0, 255)]):
+        advice = "Observe a Box [H, W] or [H, W, C] of 0..255 or 0..1, or list rgb_array in metadata['render_modes']"
+        require("rgb_array" in env.metadata.get("render_modes", []), f"{name} gives no image. {advice}")
         env.close()
         env = gym.make(name, render_mode="rgb_array")
         env.reset(seed=0)
@@ -317,6 +321,7 @@ def fit_frames(env: Any, size: int, border: int) -> gym.Env:
 
     def fit(image: np.ndarray) -> np.ndarray:
         x = torch.tensor(np.atleast_3d(image).astype(np.float32)) * scale
+        require(x.min() >= 0 and x.max() <= 255, "an image lies outside the bounds of its observation_space")
         x = x.permute(2, 0, 1) if x.shape[2] <= max(x.shape[0], 4) else x  # unless channels come first already
         return F.pad(F.adaptive_avg_pool2d(x, size), [border] * 4).round().byte().numpy()
 
@@ -336,7 +341,7 @@ class Episodes(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         self.episode += 1
-        rng = np.random.default_rng([*self.entropy, *b" %d" % self.episode])
+        rng = np.random.default_rng([*self.entropy, *f" {self.episode}".encode()])
         self.seed, self.actions, self.score = int(rng.integers(2**31) if seed is None else seed), list[Any](), 0.0
         self.obs, info = self.env.reset(seed=self.seed, options=options)
         return self.obs, info
@@ -353,7 +358,7 @@ class Episodes(gym.Wrapper):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.episode = state["episode"] - 1
         self.reset(seed=state["seed"])
-        ended = any(any(self.step(action)[2:4]) for action in state["actions"])  # terminated or truncated
+        ended = any(terminated or truncated for _, _, terminated, truncated, _ in map(self.step, state["actions"]))
         if ended or not np.array_equal(self.obs, state["obs"].numpy()):
             warnings.warn("the episode cannot be replayed from its seed, so a new one begins", stacklevel=2)
             self.reset()
@@ -423,33 +428,33 @@ class Agent(nn.Module):
     def update(self, rollout: Rollout, samples: Tensor) -> dict[str, Tensor]:
         """One gradient step on a minibatch. `samples` number the rollout's steps, and come in random order."""
         args, logs = self.args, dict[str, Tensor]()
-        t, n = samples // args.num_envs, samples % args.num_envs
-        advantages = rollout.advantages[t, n]
+        advantages = rollout.advantages.flatten()[samples]
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
         self.optimizer.zero_grad()
-        chunks = torch.arange(len(samples), device=self.device).split(CPU_CHUNK if samples.is_cpu else len(samples))
-        for i, chunk in enumerate(chunks):  # gradient accumulation
-            terms, share = self.ppo_terms(rollout, (t[chunk], n[chunk]), advantages[chunk]), len(chunk) / len(samples)
-            loss = share * (
-                terms["policy_loss"] + args.vf_coef * terms["value_loss"] - args.ent_coef * terms["entropy"]
-            )
-            logs |= {name: logs.get(name, 0) + share * value.detach() for name, value in terms.items()}
-            if args.aux == "adat" and i == 0:
-                at = t[: args.aux_batch_size], n[: args.aux_batch_size]
+        size = CPU_CHUNK if samples.is_cpu else len(samples)
+        for start in range(0, len(samples), size):  # gradient accumulation
+            chunk = samples[start : start + size]
+            terms = self.ppo_terms(rollout, chunk, advantages[start : start + size])
+            terms = {name: len(chunk) / len(samples) * value for name, value in terms.items()}
+            loss = terms["policy_loss"] + args.vf_coef * terms["value_loss"] - args.ent_coef * terms["entropy"]
+            if args.aux == "adat" and start == 0:  # once a minibatch
+                at = rollout.locate(samples[: args.aux_batch_size])
                 queries, keys = self.contrast(rollout.obs[at])
-                logs["aux_loss"] = adat_loss(queries, keys, rollout.actions[at])
-                logs |= adat_diagnostics(queries, keys, rollout.actions[at])
-                loss = loss + args.aux_coef * logs["aux_loss"]
+                terms["aux_loss"] = adat_loss(queries, keys, rollout.actions[at])
+                terms |= adat_diagnostics(queries, keys, rollout.actions[at])
+                loss = loss + args.aux_coef * terms["aux_loss"]
             loss.backward()
+            logs |= {name: logs.get(name, 0) + value.detach() for name, value in terms.items()}
 
         logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, args.max_grad_norm)
         self.optimizer.step()
         if args.aux == "adat":
             self.contrast.update_keys(args.key_tau)
-        return {name: value.detach() for name, value in logs.items()}
+        return logs
 
-    def ppo_terms(self, rollout: Rollout, at: tuple[Tensor, Tensor], advantages: Tensor) -> dict[str, Tensor]:
+    def ppo_terms(self, rollout: Rollout, samples: Tensor, advantages: Tensor) -> dict[str, Tensor]:
+        at = rollout.locate(samples)
         log_probs, values = self(rollout.obs[at], rollout.offsets[at])  # as seen when acting: ratios start at 1
         log_ratios = log_probs.gather(1, rollout.actions[at][:, None]).squeeze(1) - rollout.log_probs[at]
         returns = rollout.values[at] + rollout.advantages[at]
@@ -464,24 +469,26 @@ class Agent(nn.Module):
 
 def evaluate(agent: Agent, args: Args, on_step: Callable[[Episodes], Any]) -> dict[str, list[float]]:
     """Each episode has a game of its own and is played to its end, so short episodes are not favoured."""
-    rng, results = torch.Generator(agent.device).manual_seed(args.seed), {}
-    for key, levels in [("returns", "test"), ("train_returns", "train")][: 1 if is_own(args.env) else 2]:
-        seeds = np.random.default_rng([args.seed, *f"evaluate {levels}".encode()]).integers(
-            2**31, size=args.eval_episodes
-        )
-        results[key] = list[float]()
-        for start in range(0, len(seeds), 64):
-            with ExitStack() as stack:
-                playing = envs = [stack.enter_context(make_env(args, levels)) for _ in seeds[start : start + 64]]
-                for env, seed in zip(envs, seeds[start:], strict=False):
-                    env.reset(seed=seed)
-                while playing:
-                    on_step(playing[0])
-                    actions, *_ = agent.act(observe(playing, agent.device), rng)
-                    steps = [env.step(action) for env, action in zip(playing, actions.tolist(), strict=True)]
-                    playing = [env for env, (*_, over, cut, _) in zip(playing, steps, strict=True) if not (over or cut)]
-                results[key] += [env.score for env in envs]
-    return results
+    rng = torch.Generator(agent.device).manual_seed(args.seed)
+
+    def play(levels: str, seeds: np.ndarray) -> list[float]:
+        with ExitStack() as stack:
+            playing = envs = [stack.enter_context(make_env(args, levels)) for _ in seeds]
+            for env, seed in zip(envs, seeds, strict=True):
+                env.reset(seed=seed)
+            while playing:
+                on_step(playing[0])
+                actions = agent.act(observe(playing, agent.device), rng)[0].tolist()
+                steps = {env: env.step(action) for env, action in zip(playing, actions, strict=True)}
+                playing = [env for env, (_, _, ended, cut, _) in steps.items() if not (ended or cut)]
+        return [env.score for env in envs]
+
+    def returns(levels: str) -> list[float]:
+        source = np.random.default_rng([args.seed, *f"evaluate {levels}".encode()])
+        seeds = source.integers(2**31, size=args.eval_episodes)
+        return [score for start in range(0, len(seeds), 64) for score in play(levels, seeds[start : start + 64])]
+
+    return {"returns": returns("test")} | ({} if is_own(args.env) else {"train_returns": returns("train")})
 
 
 def train(args: Args) -> float:
@@ -515,7 +522,8 @@ def train(args: Args) -> float:
                     if terminated or truncated:
                         now = run.step + t * args.num_envs + n + 1
                         run.log(now, "charts", episodic_return=env.score, episodic_length=len(env.actions))
-                        dones[n], _ = 1, env.reset()
+                        dones[n] = 1
+                        env.reset()
                 rewards = scaler(rewards, dones) if args.normalize_rewards else rewards.clamp(-1, 1)
                 rollout.rewards[t], rollout.dones[t] = rewards + args.gamma * final_values, dones
                 if run.stop:  # an iteration takes minutes on a CPU, so a resumed run does it again
@@ -531,7 +539,7 @@ def train(args: Args) -> float:
                     if run.stop:
                         raise run.stop
             run.log(step, "losses", **{name: sum(log[name] for log in logs) / len(logs) for name in logs[0]})
-            run.end_step(step, save=True)
+            run.end_step(step, save=True)  # also seeds torch for the next iteration
 
         run.evaluate(agent)
         return run.finish(agent)
@@ -575,8 +583,8 @@ def find_env(typed: str) -> str:
         return name
     simplify = partial(re.sub, AFFIXES + r"|-v\d$|[\W_]", "")
     known, key = {simplify(each): each for each in benchmark_envs()}, simplify(name.lower())
-    nearest = ", ".join(known[each] for each in get_close_matches(key, known, cutoff=0))
-    require(key in known, f"--env: {typed!r} is no Gymnasium id or module:id. The nearest names are {nearest}")
+    nearest = ", ".join(get_close_matches(name, [*known.values(), *filter(is_own, gym.registry)], cutoff=0))
+    require(key in known, f"--env {typed!r} is unknown. Near it: {nearest}. For a package's ids, write package:Id-v0")
     return known[key]
 
 
@@ -616,20 +624,23 @@ class Run(ExitStack):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        plain = {k: v.item() for k, v in vars(args).items() if hasattr(v, "item")}  # from NumPy's numbers
-        self.args = args = replace(replace(args, **plain), env=find_env(args.env))
-        for k, kind in Args.__annotations__.items():
-            require(get_origin(kind) is not Literal or vars(args)[k] in get_args(kind), f"{k} must be {kind}")
+        self.args = args = replace(args, env=find_env(args.env))
+        for name, kind in Args.__annotations__.items():  # NumPy's numbers, 1e5 and the like become plain ones
+            value = value.item() if hasattr(value := getattr(args, name), "item") else value
+            setattr(args, name, kind(value) if kind in (int, float) and value % 1 == 0 else value)
+            require(get_origin(kind) is not Literal or value in get_args(kind), f"{name} must be {kind}")
         settings, defaults = json.loads(json.dumps([vars(args), vars(Args())], default=str))
         for name in ("run_dir", "allow_edits", "track", "cuda", "cudagraphs"):
             del settings[name], defaults[name]
         changed = sorted((k, v) for k, v in settings.items() if v != defaults[k] or k == "exp_name")
         self.prefix = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__")
         self.folder = Path(args.run_dir or f"runs/{self.prefix}{digest([SCRIPT, changed])}").expanduser()
-        module = sys.modules.get(args.env.rpartition(":")[0])  # the user's environment is code too
-        code = digest(SOURCE) + (f"+{digest(Path(str(module.__file__)).read_text('latin-1'))}" if module else "")
-        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, code=code)
-        self.header |= dict(args=settings, defaults=defaults)
+        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, args=settings)
+        self.header |= dict(defaults=defaults, code=digest(SOURCE))
+        if ":" in args.env:  # the modules that register and that define the user's environment are code too
+            maker = gym.spec(args.env.partition(":")[2]).entry_point
+            modules = [(x if isinstance(x, str) else x.__module__).partition(":")[0] for x in (args.env, maker)]
+            self.header["code"] += "+" + digest([Path(getfile(import_module(m))).read_text("latin-1") for m in modules])
         self.progress: Any = dict(id=os.urandom(6).hex(), trained_by=[], evaluations=[], wall_seconds=0)
         self.step, self.device = 0, torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
         self.stop: BaseException | None = None  # a reason to leave at the next chance
@@ -651,8 +662,9 @@ class Run(ExitStack):
         """The folder's result, or else its checkpoint, or nothing. What belongs to another run is refused."""
         for path in self.folder.parent.glob(f"{self.prefix}*/settings.json"):  # named by another hash
             require(b'"format": 1,' not in path.read_bytes(), f"format 1: run tools/migrate.py on {path.parent}")
-        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt")]
-        if found := next((read(path) for path in paths if path.exists()), {}):
+        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt", "settings.json")]
+        files = [read(path) for path in paths if path.exists()]
+        if found := next((file for file in files if file.keys() & {"score", "parts", "weights"}), {}):
             require(found["format"] == FORMAT, f"format {found['format']}: run tools/migrate.py on {self.folder}")
             ours = {"script": SCRIPT} | self.header["args"]
             theirs = self.header["defaults"] | found | found["args"]
@@ -712,7 +724,7 @@ class Run(ExitStack):
                 require(math.isfinite(value), f"{name} is not finite at step {step}", FloatingPointError)
                 self.writer.add_scalar(f"{group}/{name}", float(value), step)
             if group == "losses":
-                self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
+                self.writer.add_scalar("charts/SPS", (step - self.bar.initial) / self.bar.format_dict["elapsed"], step)
         except OSError as error:  # a full disk or a closed pipe must not cost the work since the last save
             self.stop = self.stop or error
 
@@ -731,7 +743,7 @@ class Run(ExitStack):
             raise stop
 
     def evaluate(self, agent: Agent) -> None:
-        """Once at a step, however often the run is stopped and resumed there."""
+        """Not at step 0, and once at any other, however often the run is stopped and resumed there."""
         if self.step > max((each["step"] for each in self.progress["evaluations"]), default=0):
             results = evaluate(agent.eval(), self.args, lambda _: self.end_step(self.step) if self.stop else None)
             agent.train()
@@ -769,6 +781,8 @@ def main() -> None:
     except (RuntimeError, MemoryError) as error:
         if re.search("allocate memory|out of memory|bad_alloc|MemoryError", repr(error)):
             sys.exit("error: out of memory. Lower the size of the buffer, of a batch or of the rollout")
+        if "loading state_dict" in str(error):
+            sys.exit("error: the checkpoint does not fit the edited code. For a new run, choose another --exp-name")
         raise
 
 

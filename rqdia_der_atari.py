@@ -34,6 +34,7 @@ from difflib import get_close_matches
 from functools import partial
 from hashlib import sha256
 from importlib import import_module, metadata
+from inspect import getfile
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from zipfile import ZipFile
@@ -154,7 +155,7 @@ class Encoder(nn.Module):
 
     def __init__(self, channels: int, reach: int) -> None:
         super().__init__()
-        self.reach, self.features = reach, 64 * (reach // 25) ** 2
+        self.reach, self.features = reach, 64 * (reach // 25) ** 2  # two strides of 5 leave 1 pixel in 25
         self.conv1, self.conv2 = nn.Conv2d(channels, 32, 5, stride=5), nn.Conv2d(32, 64, 5, stride=5)
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -209,6 +210,7 @@ class Replay(nn.Module):
     """Prioritised n-step replay (Schaul et al. 2016): a ring of slots, each a frame and the step taken from it.
 
     A slot of priority 0 is never drawn: an episode's last frame, or a step that still waits for its n rewards.
+    So a run fills at most two slots a step.
     """
 
     def __init__(self, args: Args, obs_shape: Any) -> None:
@@ -232,7 +234,7 @@ class Replay(nn.Module):
 
     def add(self, action: int, reward: float, next_obs: Tensor, terminal: bool) -> None:
         self.actions[self.slot].fill_(action)  # unlike an assignment, this does not wait for a GPU
-        self.waiting.append(min(max(reward, -1.0), 1.0))
+        self.waiting.append(min(max(reward, -1.0), 1.0))  # learning sees clipped rewards
         self.add_frame(next_obs, age=self.ages[self.slot] + 1)
         self.release(keep=0 if terminal else self.args.n_step - 1, terminal=terminal)
 
@@ -300,7 +302,7 @@ def make_env(args: Args, purpose: str) -> "Episodes":
         options: Any = {"frameskip": 1, "repeat_action_probability": sticky, "max_num_frames_per_episode": 0}
         env = gym.make(f"ale_py:ALE/{name}-v5", obs_type="grayscale", **options)
         can_wait = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-        env = gym.wrappers.TimeLimit(gym.wrappers.AtariPreprocessing(env, noop_max=30 * can_wait), 27_000)
+        env = gym.wrappers.TimeLimit(gym.wrappers.AtariPreprocessing(env, 30 if can_wait else 0), 27_000)
     border = 4 if args.whole_frame or is_own(args.env) else 0  # so that no shift pushes a pixel out of sight
     return Episodes(fit_frames(env, 84, border), STACK, args.seed, purpose)
 
@@ -315,9 +317,10 @@ def make_own_env(name: str, actions: type, repeat: int = 1) -> gym.Env:
     advice = "rqdia_drq_dmc.py takes a Box, and adat_rainbow.py and the other two take Discrete"
     require(isinstance(env.action_space, actions), f"{name} has {type(env.action_space).__name__} actions. {advice}")
     space = env.observation_space
-    image = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and space.high.max() in (1, 255)
-    if not image:
-        require("rgb_array" in env.metadata["render_modes"], f"{name} has neither images nor rgb_array rendering")
+    limits = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and (space.low.min(), space.high.max())
+    if not (image := limits in [(0, 1), (0, 255)]):
+        advice = "Observe a Box [H, W] or [H, W, C] of 0..255 or 0..1, or list rgb_array in metadata['render_modes']"
+        require("rgb_array" in env.metadata.get("render_modes", []), f"{name} gives no image. {advice}")
         env.close()
         env = gym.make(name, render_mode="rgb_array")
         env.reset(seed=0)
@@ -335,6 +338,7 @@ def fit_frames(env: Any, size: int, border: int) -> gym.Env:
 
     def fit(image: np.ndarray) -> np.ndarray:
         x = torch.tensor(np.atleast_3d(image).astype(np.float32)) * scale
+        require(x.min() >= 0 and x.max() <= 255, "an image lies outside the bounds of its observation_space")
         x = x.permute(2, 0, 1) if x.shape[2] <= max(x.shape[0], 4) else x  # unless channels come first already
         return F.pad(F.adaptive_avg_pool2d(x, size), [border] * 4).round().byte().numpy()
 
@@ -354,7 +358,7 @@ class Episodes(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         self.episode += 1
-        rng = np.random.default_rng([*self.entropy, *b" %d" % self.episode])
+        rng = np.random.default_rng([*self.entropy, *f" {self.episode}".encode()])
         self.seed, self.actions, self.score = int(rng.integers(2**31) if seed is None else seed), list[Any](), 0.0
         self.obs, info = self.env.reset(seed=self.seed, options=options)
         return self.obs, info
@@ -371,7 +375,7 @@ class Episodes(gym.Wrapper):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.episode = state["episode"] - 1
         self.reset(seed=state["seed"])
-        ended = any(any(self.step(action)[2:4]) for action in state["actions"])  # terminated or truncated
+        ended = any(terminated or truncated for _, _, terminated, truncated, _ in map(self.step, state["actions"]))
         if ended or not np.array_equal(self.obs, state["obs"].numpy()):
             warnings.warn("the episode cannot be replayed from its seed, so a new one begins", stacklevel=2)
             self.reset()
@@ -465,9 +469,9 @@ def train(args: Args) -> float:
         obs = torch.as_tensor(env.obs, device=device)
         for step in range(run.step + 1, args.total_timesteps + 1):
             if run.step % args.eval_frequency == 0:
-                run.evaluate(agent)
+                run.evaluate(agent)  # as it is after the step before
 
-            if not env.actions:
+            if not env.actions:  # an episode's first step
                 replay.start_episode(obs)
             action, lives_before = int(act(obs[None])), lives(env)
             next_obs, reward, terminated, truncated, _ = env.step(action)
@@ -484,7 +488,7 @@ def train(args: Args) -> float:
                     run.log(step, "losses", **losses)
             if step % args.target_network_frequency == 0:
                 agent.target.load_state_dict(agent.online.state_dict())
-            run.end_step(step)
+            run.end_step(step)  # saves or stops if that is due, and seeds torch for the next step
 
         run.evaluate(agent)
         return run.finish(agent)
@@ -528,8 +532,8 @@ def find_env(typed: str) -> str:
         return name
     simplify = partial(re.sub, AFFIXES + r"|-v\d$|[\W_]", "")
     known, key = {simplify(each): each for each in benchmark_envs()}, simplify(name.lower())
-    nearest = ", ".join(known[each] for each in get_close_matches(key, known, cutoff=0))
-    require(key in known, f"--env: {typed!r} is no Gymnasium id or module:id. The nearest names are {nearest}")
+    nearest = ", ".join(get_close_matches(name, [*known.values(), *filter(is_own, gym.registry)], cutoff=0))
+    require(key in known, f"--env {typed!r} is unknown. Near it: {nearest}. For a package's ids, write package:Id-v0")
     return known[key]
 
 
@@ -569,20 +573,23 @@ class Run(ExitStack):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        plain = {k: v.item() for k, v in vars(args).items() if hasattr(v, "item")}  # from NumPy's numbers
-        self.args = args = replace(replace(args, **plain), env=find_env(args.env))
-        for k, kind in Args.__annotations__.items():
-            require(get_origin(kind) is not Literal or vars(args)[k] in get_args(kind), f"{k} must be {kind}")
+        self.args = args = replace(args, env=find_env(args.env))
+        for name, kind in Args.__annotations__.items():  # NumPy's numbers, 1e5 and the like become plain ones
+            value = value.item() if hasattr(value := getattr(args, name), "item") else value
+            setattr(args, name, kind(value) if kind in (int, float) and value % 1 == 0 else value)
+            require(get_origin(kind) is not Literal or value in get_args(kind), f"{name} must be {kind}")
         settings, defaults = json.loads(json.dumps([vars(args), vars(Args())], default=str))
         for name in ("run_dir", "allow_edits", "track", "cuda", "cudagraphs"):
             del settings[name], defaults[name]
         changed = sorted((k, v) for k, v in settings.items() if v != defaults[k] or k == "exp_name")
         self.prefix = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__")
         self.folder = Path(args.run_dir or f"runs/{self.prefix}{digest([SCRIPT, changed])}").expanduser()
-        module = sys.modules.get(args.env.rpartition(":")[0])  # the user's environment is code too
-        code = digest(SOURCE) + (f"+{digest(Path(str(module.__file__)).read_text('latin-1'))}" if module else "")
-        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, code=code)
-        self.header |= dict(args=settings, defaults=defaults)
+        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, args=settings)
+        self.header |= dict(defaults=defaults, code=digest(SOURCE))
+        if ":" in args.env:  # the modules that register and that define the user's environment are code too
+            maker = gym.spec(args.env.partition(":")[2]).entry_point
+            modules = [(x if isinstance(x, str) else x.__module__).partition(":")[0] for x in (args.env, maker)]
+            self.header["code"] += "+" + digest([Path(getfile(import_module(m))).read_text("latin-1") for m in modules])
         self.progress: Any = dict(id=os.urandom(6).hex(), trained_by=[], evaluations=[], wall_seconds=0)
         self.step, self.device = 0, torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
         self.stop: BaseException | None = None  # a reason to leave at the next chance
@@ -604,8 +611,9 @@ class Run(ExitStack):
         """The folder's result, or else its checkpoint, or nothing. What belongs to another run is refused."""
         for path in self.folder.parent.glob(f"{self.prefix}*/settings.json"):  # named by another hash
             require(b'"format": 1,' not in path.read_bytes(), f"format 1: run tools/migrate.py on {path.parent}")
-        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt")]
-        if found := next((read(path) for path in paths if path.exists()), {}):
+        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt", "settings.json")]
+        files = [read(path) for path in paths if path.exists()]
+        if found := next((file for file in files if file.keys() & {"score", "parts", "weights"}), {}):
             require(found["format"] == FORMAT, f"format {found['format']}: run tools/migrate.py on {self.folder}")
             ours = {"script": SCRIPT} | self.header["args"]
             theirs = self.header["defaults"] | found | found["args"]
@@ -665,7 +673,7 @@ class Run(ExitStack):
                 require(math.isfinite(value), f"{name} is not finite at step {step}", FloatingPointError)
                 self.writer.add_scalar(f"{group}/{name}", float(value), step)
             if group == "losses":
-                self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
+                self.writer.add_scalar("charts/SPS", (step - self.bar.initial) / self.bar.format_dict["elapsed"], step)
         except OSError as error:  # a full disk or a closed pipe must not cost the work since the last save
             self.stop = self.stop or error
 
@@ -684,7 +692,7 @@ class Run(ExitStack):
             raise stop
 
     def evaluate(self, agent: Agent) -> None:
-        """Once at a step, however often the run is stopped and resumed there."""
+        """Not at step 0, and once at any other, however often the run is stopped and resumed there."""
         if self.step > max((each["step"] for each in self.progress["evaluations"]), default=0):
             results = evaluate(agent.eval(), self.args, lambda _: self.end_step(self.step) if self.stop else None)
             agent.train()
@@ -722,6 +730,8 @@ def main() -> None:
     except (RuntimeError, MemoryError) as error:
         if re.search("allocate memory|out of memory|bad_alloc|MemoryError", repr(error)):
             sys.exit("error: out of memory. Lower the size of the buffer, of a batch or of the rollout")
+        if "loading state_dict" in str(error):
+            sys.exit("error: the checkpoint does not fit the edited code. For a new run, choose another --exp-name")
         raise
 
 

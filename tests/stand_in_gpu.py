@@ -1,7 +1,7 @@
-"""A stand-in GPU for a CPU build of torch: real values, CUDA's rules about devices, and CUDA graphs by record and replay.
+"""A stand-in GPU for a CPU build of torch: real values, CUDA's rules about devices, and graphs by record and replay.
 
-A "cuda" tensor wraps a CPU tensor. To C++ it is on the meta device (autograd needs a device it knows), to Python on cuda.
-It has a random stream of its own. It does not run CUDA's kernels, streams or allocator.
+A "cuda" tensor wraps a CPU tensor. To C++ it is on the meta device (autograd needs one that it knows), and to Python
+on cuda. It has a random stream of its own. It does not run CUDA's kernels, streams or allocator.
 """
 
 import collections

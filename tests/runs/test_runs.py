@@ -110,6 +110,12 @@ def test_the_score_is_the_last_evaluation_and_a_finished_run_is_left_alone(run, 
     assert files(run.folder) == before and signal.getsignal(signal.SIGINT) is handler
 
 
+def test_losses_and_speed_are_logged_every_100_steps(run):
+    run(total_timesteps=101, learning_starts=99)
+    points = logged(run.folder)
+    assert [step for step, _ in points["losses/td_loss"]] == [100] and points["charts/SPS"][0][1] > 0
+
+
 def test_checkpoints_are_written_by_the_clock(run, monkeypatch):
     monkeypatch.setattr(der, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(der.Agent, "update", lambda *_: 1 / 0)
@@ -264,12 +270,13 @@ def test_only_a_lack_of_memory_is_called_that(monkeypatch):
         der.main()
 
 
-def test_a_stranger_s_model_is_not_overwritten(run):
+@pytest.mark.parametrize("name", ["model.pt", "settings.json"])
+def test_a_strangers_file_is_not_overwritten(run, name):
     run.folder.mkdir()
-    torch.save({"layer": torch.ones(2)}, run.folder / "model.pt")
+    der.write(run.folder / name, {"layer": 1})
     with pytest.raises(der.RunError, match="not from this program"):
         run()
-    assert list(files(run.folder)) == ["model.pt"]
+    assert list(files(run.folder)) == [name]
 
 
 def test_the_folder_name_depends_on_settings_and_not_on_the_device():
@@ -301,16 +308,18 @@ def test_names_as_people_type_them(script, meant, spellings):
 @pytest.mark.parametrize(
     "script, line, message",
     [
-        (ppo, "--env-id bigfsh", "nearest names are bigfish"),
+        (ppo, "--env-id bigfsh", "Near it: bigfish"),
         (ppo, "--gamma 1.5", "--gamma must be from 0 to 1"),
         (ppo, "--learning-rate nan", "--learning-rate"),
         (ppo, "--aux-coef inf", "--aux-coef"),
         (ppo, "--total-timesteps 100", "at least a rollout"),
         (ppo, "--num-minibatches 7", "must divide"),
-        (der, "--env pacmn", "nearest names are pacman"),
-        (der, "--env warlords", "no Gymnasium id"),
+        (der, "--env pacmn", "Near it: pacman"),
+        (der, "--env warlords", "is unknown"),
+        (der, "--env CartPole", "Near it: CartPole-v"),
+        (der, "--env MiniGrid-Empty-5x5-v0", "write package:Id-v0"),
         (der, "--env nowhere:Game-v0", "No module named .nowhere"),
-        (der, "--env examples.catch:Cach-v0", "Did you mean: .Catch"),
+        (der, "--env examples.catch:Cach-v0", "Cach-v0"),
         (der, "--env Pendulum-v1", "Box actions. rqdia_drq_dmc.py"),
         (drq, "--env CartPole-v1", "Discrete actions.*adat_rainbow.py"),
         (der, "--buffer-size 1", "--buffer-size"),

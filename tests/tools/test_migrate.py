@@ -70,10 +70,10 @@ def outputs(script, agent, obs):
 
 
 def assert_same_steps(script, old, new):
-    """Each step that the new replay can draw is one of the old one's, and only the very oldest may have gone."""
+    """Each step that the new replay can draw is one of the old one's, but for the slot that an episode's end takes."""
     slots = (new.drawable if script is drq else new.priorities).nonzero()[:, 0]
     count = min(old.steps_added, old.capacity)
-    assert count - 2 <= len(slots) <= count
+    assert count - 1 <= len(slots) <= count
     steps = torch.arange(old.steps_added - len(slots), old.steps_added) % old.capacity
     for name in ["actions", "discounts", *(["rewards"] if script is drq else ["returns", "priorities"])]:
         assert torch.equal(getattr(new, name)[slots], getattr(old, name)[steps]), name

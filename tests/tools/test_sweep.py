@@ -102,6 +102,10 @@ def test_the_file_that_was_named_is_the_one_that_runs(tmp_path):
     assert [job.command[1] for job in jobs_of(str(copy))] == [str(copy)]
     with pytest.raises(RunError, match="Rename the copy"):
         jobs_of(str(copy), "rqdia_der_atari")
+    (job,) = jobs_of(str(copy), out=tmp_path)
+    copy.write_text("# an edit while the job waits")
+    with pytest.raises(OSError, match="edited since the sweep began"):
+        job.start(1, {})
 
 
 def test_a_shell_reads_the_dry_run_as_the_commands(tmp_path, capsys):
@@ -120,7 +124,7 @@ def test_a_shell_reads_the_dry_run_as_the_commands(tmp_path, capsys):
         ("", "name one or more presets"),
         ("table9", "'table9'. Choose from: adat-table3"),
         ("rqdia-table2 --methods ADAT", "'ADAT'. Choose from: DER+rQdia, DER"),
-        ("rqdia-table2 --envs pong qbret", "The nearest names are qbert"),
+        ("rqdia-table2 --envs pong qbret", "Near it: qbert"),
         ("mine/idea.py", "there is no script mine/idea.py"),
         ("rqdia-table2 --envs", "--envs needs at least one value"),
         ("rqdia-table2 --seeds 1 -1", "--seed must be from 0"),

@@ -57,7 +57,7 @@ def replay(script: Any, args: Any, old: dict[str, Any]) -> Any:
     """Frames had a ring of their own, and a step held the numbers of its frames. Now it lies in its frame's slot."""
     control = script.SCRIPT == CONTROL
     new = script.Replay(args, (9, 84, 84), old["actions"].shape[1]) if control else script.Replay(args, (4, 84, 84))
-    count = min(len(old["frames"]), new.capacity - script.STACK + 1)  # the slots that come next must be free
+    count = min(len(old["frames"]), new.capacity)
     order = torch.arange(old["frames_added"] - count, old["frames_added"]) % max(len(old["frames"]), 1)
     torch.index_select(old["frames"].view(-1, *new.frames.shape[1:]), 0, order, out=new.frames[:count])
     slot_of = torch.full((len(old["frames"]),), -1).index_put((order,), torch.arange(count))
@@ -74,9 +74,11 @@ def replay(script: Any, args: Any, old: dict[str, Any]) -> Any:
     place(old["stack"])
     for name in ["actions", "discounts", *(["rewards"] if control else ["returns", "priorities"])]:
         getattr(new, name)[slots] = old[name][steps]
+    doomed = (new.slot + torch.arange(1, script.STACK)) % new.capacity  # replay never draws the next to be written
     if control:
-        new.drawable[slots] = True
+        new.drawable[slots], new.drawable[doomed] = True, False
         return new
+    new.priorities[doomed] = 0
     new.next_slots[slots], new.waiting = next_slots, [reward for _, _, reward in old["waiting"]]
     for stack, action, _ in old["waiting"]:
         new.actions[place(stack)] = action

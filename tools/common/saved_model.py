@@ -101,8 +101,8 @@ def picture(model: Model, env: Any) -> np.ndarray:
     """What the agent's newest frame shows, at a size for people."""
     game = env.unwrapped
     if model.script.is_own(model.args.env):
-        if game.render_mode:
-            return game.render()
+        if game.render_mode == "rgb_array":
+            return np.ascontiguousarray(game.render()[..., :3], np.uint8)
         channels = len(env.obs) // (getattr(model.args, "frame_stack", None) or model.script.STACK)
         frame = without_border(model, env.obs[-channels:])
         return frame[[0, 1, 2] if channels in (3, 4) else [-1] * 3].transpose(1, 2, 0).repeat(4, 0).repeat(4, 1)

@@ -16,6 +16,7 @@ class Job:
     folder: Path
     settings: dict[str, Any] = field(compare=False)
     cuda: bool = True
+    source: str | None = None  # the script's text when the sweep began, unless edits are allowed
 
     def __str__(self) -> str:
         return f"{self.method} on {self.settings['env']}, seed {self.settings['seed']}"
@@ -26,6 +27,9 @@ class Job:
 
     def start(self, threads: int, variables: dict[str, str], **options: Any) -> subprocess.Popen:
         """Start the script. An OMP_NUM_THREADS of the user's overrides `threads`."""
+        if self.source and Path(self.command[1]).read_text("utf-8") != self.source:
+            self.note(message := f"{self.command[1]} has been edited since the sweep began")
+            raise OSError(message)
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "TQDM_MININTERVAL": "5", **variables}
         self.note(f"$ {shlex.join(self.command)}")
         with self.log.open("ab") as log:

@@ -63,7 +63,8 @@ def expand(method: Method, envs: Sequence[str], seeds: Sequence[int], axes: Axes
                 run.stored()  # refuses other code's result now; a checkpoint is large, and left to the script
             words = "--env", run.args.env, "--seed", str(seed), *flags, "--run-dir", str(run.folder)
             name = args.method if path == ROOT / f"{script.SCRIPT}.py" else f"{args.method} of {path.name}"
-            yield Job(name, (sys.executable, str(path), *words), run.folder, run.header["args"], args.cuda)
+            source = None if args.allow_edits else script.SOURCE
+            yield Job(name, (sys.executable, str(path), *words), run.folder, run.header["args"], args.cuda, source)
 
 
 def parse_axes(words: Sequence[str]) -> Axes:
