@@ -117,7 +117,7 @@ def test_runs_outlast_preemption_the_time_limit_ctrl_c_and_a_lost_sweep(tmp_path
     steps = [0]
 
     def saved_again() -> None:
-        wait_for(lambda: job.log.read_text().count("Stopped and saved") == len(steps))
+        wait_for(lambda: job.log.read_text().count("The same command continues") == len(steps))
         steps.append(saved_step(job))
         assert steps[-2] < steps[-1] < 1000
 
