@@ -319,7 +319,7 @@ def test_names_as_people_type_them(script, meant, spellings):
         (der, "--env CartPole", "Near it: CartPole-v"),
         (der, "--env MiniGrid-Empty-5x5-v0", "write package:Id-v0"),
         (der, "--env nowhere:Game-v0", "No module named .nowhere"),
-        (der, "--env examples.catch:Cach-v0", "Cach-v0"),
+        (der, "--env examples.catch:Cach-v0", "Cach.*Did you mean: `Catch`"),
         (der, "--env Pendulum-v1", "Box actions. rqdia_drq_dmc.py"),
         (drq, "--env CartPole-v1", "Discrete actions.*adat_rainbow.py"),
         (der, "--buffer-size 1", "--buffer-size"),
