@@ -4,7 +4,7 @@ A ball falls down a 7x7 board, and a paddle on the bottom row moves left, stays 
 steps, and its return is 1 for a catch and -1 for a miss. CatchDistracting-v0 has one of 8 grey backgrounds behind
 each episode, and CatchUnseen-v0 one of 10,000 others.
 
-    python adat_rainbow.py --env examples.catch:Catch-v0 --total-timesteps 2500 --learning-starts 300 \
+    python adat_rainbow.py --env examples.catch:Catch-v0 --total-timesteps 1200 --learning-starts 300 \
         --n-step 6 --target-network-frequency 200 --learning-rate 5e-4 --eval-episodes 100
 """
 
