@@ -1,4 +1,4 @@
-"""A stand-in GPU for a CPU build of torch: real values, CUDA's rules about devices, and graphs by record and replay.
+"""A stand-in GPU that computes on the CPU: real values, CUDA's rules about devices, and graphs by record and replay.
 
 A "cuda" tensor wraps a CPU tensor. To C++ it is on the meta device (autograd needs one that it knows), and to Python
 on cuda. It has a random stream of its own. It does not run CUDA's kernels, streams or allocator.
@@ -177,6 +177,7 @@ def stand_in_gpu():
         "torch.cuda.Stream": lambda _: stream,
         "torch.cuda.current_stream": lambda _: stream,
         "torch.cuda.stream": contextlib.nullcontext,
+        "torch.cuda.is_current_stream_capturing": stream.is_capturing,
         "torch.cuda.CUDAGraph": Graph,
         "torch.cuda.graph": capture,
         "torch.accelerator.current_accelerator": lambda **_: CUDA,  # so that torch's own check of Adam runs
