@@ -11,7 +11,6 @@ and continues the stopped ones. docs/reproduce.md describes the presets.
 
 import shlex
 import shutil
-import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -118,12 +117,9 @@ def main(argv: Sequence[str]) -> int:
     split = argv.index("--") if "--" in argv else len(argv)
     config = tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff
     args, unknown = tyro.cli(Args, args=argv[:split], description=__doc__, config=config, return_unknown_args=True)
-    try:
-        if unknown:
-            raise RunError(f"the sweep has no option {unknown[0]}; see --help. Flags for the scripts go after --")
-        return sweep(args, argv[split + 1 :])
-    except KeyboardInterrupt:  # before any run has started
-        return 128 + signal.SIGINT
+    if unknown:
+        raise RunError(f"the sweep has no option {unknown[0]}; see --help. Flags for the scripts go after --")
+    return sweep(args, argv[split + 1 :])
 
 
 if __name__ == "__main__":

@@ -147,7 +147,7 @@ def test_a_finished_run_keeps_its_result_and_its_model(script, released, monkeyp
         evaluate.main([str(only_run())])
 
     replace = Path.replace  # an interruption after the folder's renaming and the model's
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setattr(
             Path,
             "replace",

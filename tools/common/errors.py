@@ -1,5 +1,6 @@
 """Faults that the user can mend, shown in one line."""
 
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ def is_mendable(error: Exception) -> bool:
 def one_line_errors() -> Iterator[None]:
     try:
         yield
+    except KeyboardInterrupt as stop:  # from a script, it holds the number of the signal
+        print("Stopped.", file=sys.stderr)
+        sys.exit(128 + (stop.args or [signal.SIGINT])[0])
     except Exception as error:
         if not is_mendable(error):
             raise
