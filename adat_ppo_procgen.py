@@ -95,7 +95,7 @@ class Args:
     gae_lambda: float = 0.95  # how far advantage estimates look ahead
     clip_coef: float = 0.2  # epsilon: the clip range of the probability ratio and of the value
     ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.01  # weight of the value loss, as the paper prints it; Procgen's own PPO has 0.5
+    vf_coef: float = 0.5  # weight of the value loss, as in Procgen's own PPO; the paper's 0.01 seems a slip
     max_grad_norm: float = 0.5  # gradients are clipped to this norm
 
     def __post_init__(self) -> None:

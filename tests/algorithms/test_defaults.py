@@ -49,7 +49,7 @@ DEFAULTS = {
         gae_lambda=0.95,
         clip_coef=0.2,
         ent_coef=0.01,
-        vf_coef=0.01,
+        vf_coef=0.5,  # not the printed 0.01: see docs/adat_ppo_procgen.md
         max_grad_norm=0.5,
     ),
     drq: dict(  # rQdia's Table 3

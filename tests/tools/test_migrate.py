@@ -55,7 +55,8 @@ def released(tmp_path, monkeypatch):
 
 
 def settings_of(script, **changes):
-    return TINY[script] | {"eval_episodes": 1, "cuda": False} | changes
+    upgrade = {"vf_coef": 0.01} if script is ppo else {}  # the changelog's step: this was the default
+    return TINY[script] | {"eval_episodes": 1, "cuda": False} | upgrade | changes
 
 
 def only_run():
