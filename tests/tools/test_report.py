@@ -333,7 +333,8 @@ def test_a_stray_trial_changes_nothing_about_the_published_rows(capsys) -> None:
         return page.partition("### Atari, at 100,000 agent steps")[2].partition("\n#")[0]
 
     for folder in [*RESULTS.glob("*__adat_rainbow__*"), *RESULTS.glob("*__rqdia_der_atari__*")]:
-        shutil.copytree(folder, Path("runs", folder.name))
+        if json.loads((folder / "result.json").read_bytes())["format"] == 1:  # a set that new runs do not join
+            shutil.copytree(folder, Path("runs", folder.name))
     before, section = run_json(capsys, "--out", "before")[0], atari_section(Path("before/report.md").read_text("utf-8"))
     assert [round(before[row]["mean"][0], 3) for row in ("ADAT+", "DER")] == [0.519, 0.431]
     assert before["DER"]["games"] == ["amidar", "assault", "freeway", "kangaroo"]
