@@ -258,6 +258,12 @@ def test_page_has_each_benchmarks_tables_and_says_what_is_scaled(undrawn) -> Non
     assert "--aux-coef 1.0 --batch-size 32\n" in page
 
 
+@pytest.mark.parametrize(("fraction", "size"), [(1.0, "the paper's"), (0.15, "scaled: rqdia_action_fraction=0.15")])
+def test_pairing_fewer_actions_is_scaled(fraction, size, undrawn) -> None:
+    add("cheetah_run", 1, 700.0, batch_size=128, rqdia_action_fraction=fraction, **DRQ)
+    assert f"| DrQ | {size} |" in run_page()
+
+
 def test_every_figure_is_written_and_users_text_stays_text() -> None:
     for name, scores in ((r"$\bad{$ |<b>*_", (1.0, 5.0)), ("plain", (3.0, 9.0))):
         for seed, score in enumerate(scores):

@@ -83,7 +83,7 @@ DMC = Benchmark(
     title="dm-control",
     unit="control steps",
     normalised="Return / 1,000",
-    paper_scale={"total_timesteps": (100_000, 500_000), "batch_size": (128, 512)},
+    paper_scale={"total_timesteps": (100_000, 500_000), "batch_size": (128, 512), "rqdia_action_fraction": (1.0,)},
     report_steps=(100_000, 500_000),
     common_range=(0, 1000),
 )
