@@ -29,7 +29,7 @@ class Benchmark:
     unit: str = "agent steps"
     normalised: str = "Normalised return"
     ends: tuple[str, ...] = ("Min", "Max")  # what a normalised 0 and 1 stand for; empty if nothing is normalised
-    paper_scale: dict[str, tuple[int, ...]] = field(default_factory=dict)  # with another value, a run is "scaled"
+    paper_scale: dict[str, tuple[float, ...]] = field(default_factory=dict)  # with another value, a run is "scaled"
     paper_protocol: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # the first value is the default
     report_steps: tuple[int, ...] = ()  # steps that have a table, whatever the budgets
     common_range: tuple[float, ...] = ()
