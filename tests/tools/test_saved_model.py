@@ -28,7 +28,8 @@ def trained(tmp_path_factory):
 
 def decode(path):
     with av.open(path) as video:
-        assert (video.streams.video[0].name, video.streams.video[0].pix_fmt) == ("h264", "yuv420p")
+        codec = video.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
         return [frame.to_ndarray(format="rgb24") for frame in video.decode()]
 
 

@@ -17,7 +17,7 @@ def record(path: Path, fps: int = 15) -> Iterator[Callable[[np.ndarray], None]]:
     def add(picture: np.ndarray) -> None:
         picture = np.pad(picture, [(0, len(picture) % 2), (0, picture.shape[1] % 2), (0, 0)])  # sides must be even
         if not stream.codec_context.is_open:
-            stream.height, stream.width = picture.shape[:2]
+            stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
         video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
 
     with replacing(path) as partial, av.open(str(partial), "w", options={"movflags": "faststart"}) as video:
