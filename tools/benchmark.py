@@ -14,9 +14,9 @@ from typing import Any, Literal
 import torch
 import tyro
 
-from common.errors import RunError, one_line_errors, require
-from common.scripts import CONTROL, PROCGEN, load_script
-from common.stopwatch import Figures, Trial, time_training
+from adat_rqdia.errors import RunError, one_line_errors, require
+from adat_rqdia.scripts import CONTROL, PROCGEN, load_script
+from adat_rqdia.stopwatch import Figures, Trial, time_training
 
 Case = Literal["der", "der-rqdia", "adat", "ppo", "ppo-adat", "drq", "drq-rqdia"]
 CASES: dict[Case, tuple[str, dict[str, Any]]] = {

@@ -15,11 +15,11 @@ from matplotlib.figure import Figure
 from scipy.stats import t as student
 from torch import Tensor
 
-from common.errors import one_line_errors, require
-from common.files import replacing
-from common.saved_model import load_model
-from common.scripts import load_script
-from reports.figures import STYLE
+from adat_rqdia.errors import one_line_errors, require
+from adat_rqdia.files import replacing
+from adat_rqdia.reports.figures import STYLE
+from adat_rqdia.saved_model import load_model
+from adat_rqdia.scripts import load_script
 from saliency import saliency_map
 
 METHODS: dict[str, tuple[str, dict[str, Any]]] = {  # the first is the baseline

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from common.errors import one_line_errors, require
-from common.saved_model import load_model, watch
-from common.video import record
+from adat_rqdia.errors import one_line_errors, require
+from adat_rqdia.saved_model import load_model, watch
+from adat_rqdia.video import record
 from random_agent import print_scores, random_returns
 
 

@@ -15,10 +15,10 @@ import tyro
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from common.errors import RunError, one_line_errors, require
-from reports.page import NOTHING, escape, table
-from reports.rows import Row, group, listed
-from reports.runs import Run, find_runs
+from adat_rqdia.errors import RunError, one_line_errors, require
+from adat_rqdia.reports.page import NOTHING, escape, table
+from adat_rqdia.reports.rows import Row, group, listed
+from adat_rqdia.reports.runs import Run, find_runs
 
 LOSSES = "adat_losses.csv"
 TAGS = ("losses/adat_off_diagonal", "losses/adat_base_rate_entropy")

@@ -14,9 +14,9 @@ from typing import Any
 import filelock
 import tyro
 
-from common import format1
-from common.errors import is_mendable, one_line_errors, require
-from common.scripts import PROCGEN, SCRIPTS, load_script
+from adat_rqdia import format1
+from adat_rqdia.errors import is_mendable, one_line_errors, require
+from adat_rqdia.scripts import PROCGEN, SCRIPTS, load_script
 
 FILES = ("checkpoint.pt", "model.pt", "result.json", "settings.json")  # the last keeps a script from starting afresh
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import tyro
 
-from common.errors import one_line_errors
-from common.scripts import CONTROL, PROCGEN, load_script
+from adat_rqdia.errors import one_line_errors
+from adat_rqdia.scripts import CONTROL, PROCGEN, load_script
 
 
 def print_scores(results: dict[str, list[float]]) -> None:

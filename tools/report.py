@@ -18,12 +18,12 @@ from tempfile import TemporaryDirectory
 import matplotlib
 import tyro
 
-from reports import stats
-from reports.comparisons import Evaluation
-from reports.figures import STYLE
-from reports.page import Block, compose
-from reports.rows import Row, budgets, group, listed
-from reports.runs import find_runs
+from adat_rqdia.reports import stats
+from adat_rqdia.reports.comparisons import Evaluation
+from adat_rqdia.reports.figures import STYLE
+from adat_rqdia.reports.page import Block, compose
+from adat_rqdia.reports.rows import Row, budgets, group, listed
+from adat_rqdia.reports.runs import find_runs
 
 PAGE = "report.md"
 

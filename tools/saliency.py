@@ -12,11 +12,11 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from tqdm import tqdm
 
-from common.errors import one_line_errors, require
-from common.files import replacing
-from common.saved_model import Model, load_model, watch, without_border
-from common.scripts import CONTROL, PROCGEN, SCRIPTS
-from common.video import record
+from adat_rqdia.errors import one_line_errors, require
+from adat_rqdia.files import replacing
+from adat_rqdia.saved_model import Model, load_model, watch, without_border
+from adat_rqdia.scripts import CONTROL, PROCGEN, SCRIPTS
+from adat_rqdia.video import record
 
 HEIGHT = 256  # of a panel
 

@@ -19,14 +19,14 @@ from typing import Annotated
 
 import tyro
 
-from common.errors import RunError, one_line_errors
-from common.scripts import SCRIPTS
-from sweeps.job import Job
-from sweeps.local import run_locally, share_machine
-from sweeps.plan import plan
-from sweeps.presets import PRESETS
-from sweeps.progress import Progress, watch
-from sweeps.slurm import Resources, run_on_slurm
+from adat_rqdia.errors import RunError, one_line_errors
+from adat_rqdia.scripts import SCRIPTS
+from adat_rqdia.sweeps.job import Job
+from adat_rqdia.sweeps.local import run_locally, share_machine
+from adat_rqdia.sweeps.plan import plan
+from adat_rqdia.sweeps.presets import PRESETS
+from adat_rqdia.sweeps.progress import Progress, watch
+from adat_rqdia.sweeps.slurm import Resources, run_on_slurm
 
 EXPERIMENTS = f"presets ({', '.join(PRESETS)}) or scripts ({', '.join(SCRIPTS)}, or a copy's path)"
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import benchmark
-from common.stopwatch import Stopwatch
+from adat_rqdia.stopwatch import Stopwatch
 from helpers import der, drq, name_of, ppo
 
 

@@ -11,8 +11,8 @@ import torch
 
 import evaluate
 import migrate
-from common.saved_model import load_model
-from common.scripts import load_script
+from adat_rqdia.saved_model import load_model
+from adat_rqdia.scripts import load_script
 from helpers import (
     ALL_SCRIPTS,
     CPU,

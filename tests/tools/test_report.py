@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import report
-from reports import figures
-from reports.benchmarks import ATARI, DMC, PROCGEN
-from reports.comparisons import Evaluation
-from reports.page import escape
-from reports.rows import group
-from reports.runs import find_runs
+from adat_rqdia.reports import figures
+from adat_rqdia.reports.benchmarks import ATARI, DMC, PROCGEN
+from adat_rqdia.reports.comparisons import Evaluation
+from adat_rqdia.reports.page import escape
+from adat_rqdia.reports.rows import group
+from adat_rqdia.reports.runs import find_runs
 
 RESULTS = Path(__file__).parents[2] / "results"
 PPO = {"script": "adat_ppo_procgen", "method": "PPO", "steps": 40_000_000}

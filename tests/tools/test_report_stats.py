@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu, trim_mean
 
-from reports import stats
+from adat_rqdia.reports import stats
 
 QUICK = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 SCORE = st.integers(-4, 12).map(lambda n: n / 4)  # coarse, so that ties occur

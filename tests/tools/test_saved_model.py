@@ -11,7 +11,7 @@ from PIL import Image
 
 import evaluate
 import saliency
-from common.saved_model import load_model, watch
+from adat_rqdia.saved_model import load_model, watch
 from helpers import ALL_SCRIPTS, adat, der, drq, name_of, needs_procgen, ppo, result_in, tiny
 
 

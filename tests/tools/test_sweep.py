@@ -17,15 +17,15 @@ import torch
 
 import report
 import sweep
-from common.errors import RunError
+from adat_rqdia.errors import RunError
+from adat_rqdia.reports.benchmarks import ATARI, DMC, PROCGEN
+from adat_rqdia.sweeps.job import Job
+from adat_rqdia.sweeps.local import Worker, run_locally, share_machine
+from adat_rqdia.sweeps.plan import plan
+from adat_rqdia.sweeps.presets import PRESETS
+from adat_rqdia.sweeps.progress import watch
+from adat_rqdia.sweeps.slurm import Resources, Task, submit
 from helpers import der
-from reports.benchmarks import ATARI, DMC, PROCGEN
-from sweeps.job import Job
-from sweeps.local import Worker, run_locally, share_machine
-from sweeps.plan import plan
-from sweeps.presets import PRESETS
-from sweeps.progress import watch
-from sweeps.slurm import Resources, Task, submit
 
 SWEEP = [sys.executable, sweep.__file__]
 AWKWARD = """it's "100%" %j %a $HOME `x` #1"""

@@ -21,7 +21,7 @@ import pytest
 from test_sweep import AWKWARD, SMALL, SWEEP, jobs_of, same_weights, saved_step, wait_for
 
 import report
-from sweeps.job import Job
+from adat_rqdia.sweeps.job import Job
 
 pytestmark = pytest.mark.slurm
 

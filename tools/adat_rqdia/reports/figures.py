@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from reports import stats
-from reports.benchmarks import Published
-from reports.comparisons import Comparison, Evaluation, Improvement
-from reports.rows import Row, listed
+from adat_rqdia.reports import stats
+from adat_rqdia.reports.benchmarks import Published
+from adat_rqdia.reports.comparisons import Comparison, Evaluation, Improvement
+from adat_rqdia.reports.rows import Row, listed
 
 # Labels hold users' text, in which $ is not mathematics.
 STYLE: Any = {

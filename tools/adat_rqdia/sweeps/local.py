@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sweeps.job import Job
-from sweeps.progress import Progress
+from adat_rqdia.sweeps.job import Job
+from adat_rqdia.sweeps.progress import Progress
 
 
 class Worker(NamedTuple):

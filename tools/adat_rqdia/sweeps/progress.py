@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from tqdm import tqdm
 
-from sweeps.job import Job
+from adat_rqdia.sweeps.job import Job
 
 BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 

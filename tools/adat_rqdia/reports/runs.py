@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from reports.benchmarks import BENCHMARK_OF, OWN_ENVS, PROCGEN, PROCGEN_NOT_EASY, Benchmark
+from adat_rqdia.reports.benchmarks import BENCHMARK_OF, OWN_ENVS, PROCGEN, PROCGEN_NOT_EASY, Benchmark
 
 NOT_SETTINGS = {"env", "seed", "cuda", "cudagraphs", "run_dir"}
 

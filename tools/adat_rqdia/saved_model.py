@@ -11,8 +11,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from common.errors import RunError, require
-from common.scripts import CONTROL, PROCGEN, SCRIPTS, load_script
+from adat_rqdia.errors import RunError, require
+from adat_rqdia.scripts import CONTROL, PROCGEN, SCRIPTS, load_script
 
 
 @dataclass

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from common.errors import require
+from adat_rqdia.errors import require
 
 ROOT = Path(__file__).resolve().parents[2]
 PROCGEN, CONTROL = "adat_ppo_procgen", "rqdia_drq_dmc"

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.scripts import CONTROL, PROCGEN
+from adat_rqdia.scripts import CONTROL, PROCGEN
 
 
 def rearranged(old: Tensor, new: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from reports import figures
-from reports.benchmarks import Published
-from reports.comparisons import Comparison, Evaluation
-from reports.rows import Row, assignments, budgets, listed
-from reports.runs import Run
-from reports.stats import METRICS, Estimate
+from adat_rqdia.reports import figures
+from adat_rqdia.reports.benchmarks import Published
+from adat_rqdia.reports.comparisons import Comparison, Evaluation
+from adat_rqdia.reports.rows import Row, assignments, budgets, listed
+from adat_rqdia.reports.runs import Run
+from adat_rqdia.reports.stats import METRICS, Estimate
 
 Block = str | tuple[str, str, Figure]  # Markdown, or a figure after its subject and its kind, which name its file
 NOTHING = "–"

@@ -5,9 +5,9 @@ from itertools import combinations, combinations_with_replacement
 
 import numpy as np
 
-from reports import stats
-from reports.benchmarks import Published
-from reports.rows import Row, listed
+from adat_rqdia.reports import stats
+from adat_rqdia.reports.benchmarks import Published
+from adat_rqdia.reports.rows import Row, listed
 
 Improvement = tuple[Row, Row, stats.Estimate]  # the chance that a run of the first row beats one of the second
 

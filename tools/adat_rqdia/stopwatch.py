@@ -19,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from common.scripts import CONTROL, PROCGEN, load_script
+from adat_rqdia.scripts import CONTROL, PROCGEN, load_script
 
 TURN_SECONDS = 1.0
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reports.benchmarks import BENCHMARKS, OWN_ENVS, Benchmark
-from reports.runs import Run
+from adat_rqdia.reports.benchmarks import BENCHMARKS, OWN_ENVS, Benchmark
+from adat_rqdia.reports.runs import Run
 
 
 @dataclass

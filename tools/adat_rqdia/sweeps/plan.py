@@ -11,10 +11,10 @@ from pathlib import Path
 
 import tyro
 
-from common.errors import RunError, require
-from common.scripts import ROOT, SCRIPTS, find_script, load_script
-from sweeps.job import Job
-from sweeps.presets import PRESETS, Method, Preset
+from adat_rqdia.errors import RunError, require
+from adat_rqdia.scripts import ROOT, SCRIPTS, find_script, load_script
+from adat_rqdia.sweeps.job import Job
+from adat_rqdia.sweeps.presets import PRESETS, Method, Preset
 
 SWEEP_OPTION = {"env": "--envs", "env-id": "--envs", "seed": "--seeds", "run-dir": "--out"}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from common.files import replacing
+from adat_rqdia.files import replacing
 
 
 @contextmanager

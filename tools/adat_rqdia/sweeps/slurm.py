@@ -18,9 +18,9 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from common.errors import RunError
-from sweeps.job import Job
-from sweeps.progress import Progress
+from adat_rqdia.errors import RunError
+from adat_rqdia.sweeps.job import Job
+from adat_rqdia.sweeps.progress import Progress
 
 JOB_NAME = "adat-rqdia"
 ID_FILE = "slurm_job.txt"  # in a run folder: the latest Slurm job that was given the run
@@ -119,7 +119,7 @@ def run_on_slurm(jobs: Sequence[Job], resources: Resources, limit: int | None, o
 def submit(jobs: Sequence[Job], resources: Resources, limit: int | None, folder: Path) -> dict[Job, str]:
     """Returns each run's job id. `folder` is for submitit's files and Slurm's logs."""
     executor = submitit.SlurmExecutor(plain_path(folder), max_num_timeout=MAX_TIMEOUTS)
-    options, tools = resources.options(), Path(__file__).resolve().parents[1]
+    options, tools = resources.options(), Path(__file__).resolve().parents[2]
     needs_gpu = any(re.match("gpus|[gt]res.*gpu", f"{name}={value}") for name, value in options.items())
     executor.update_parameters(
         job_name=JOB_NAME,
