@@ -1,95 +1,66 @@
-"""Print each finished run below some folders as a line of Markdown: its code, its evaluations and ADAT's loss.
+"""Print each finished run below some folders as a line of Markdown: its code, evaluations and ADAT's loss."""
 
-python tools/list_runs.py runs
-python tools/list_runs.py runs --keep-losses   # so that the same can be printed without TensorBoard's logs
-"""
-
-import json
-import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
+import pandas as pd
 import tyro
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from adat_rqdia.errors import RunError, one_line_errors, require
-from adat_rqdia.reports.page import NOTHING, escape, table
-from adat_rqdia.reports.rows import Row, group, listed
-from adat_rqdia.reports.runs import Run, find_runs
+from adat_rqdia.errors import RunError, one_line_errors
+from adat_rqdia.reports import rows, runs, text
 
-LOSSES = "adat_losses.csv"
-TAGS = ("losses/adat_off_diagonal", "losses/adat_base_rate_entropy")
-LEGEND = (
-    "Each evaluation is a mean return ± its standard error over episodes. ADAT's loss is over pairs of different "
-    "samples, and has learnt about actions only if it is below the entropy of their base rate. Both are means over "
-    "the last tenth of the run."
-)
+TAGS = {"loss": "losses/adat_off_diagonal", "entropy": "losses/adat_base_rate_entropy"}
 
 
-@dataclass
-class Args:
+class Args(NamedTuple):
     folders: tyro.conf.Positional[tuple[Path, ...]]
     """folders to search, at any depth, for result.json"""
     keep_losses: bool = False
     """copy ADAT's loss from each run's TensorBoard logs to adat_losses.csv in its folder"""
 
 
-def adat_losses(folder: Path, keep: bool) -> np.ndarray:
-    """Lines of step, loss and entropy: from the logs, or else as they were kept. None for a run without ADAT."""
-    events = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
-    if set(TAGS) <= set(events.Tags()["tensors"]):
-        loss, entropy = ({e.step: make_ndarray(e.tensor_proto).item() for e in events.Tensors(tag)} for tag in TAGS)
-        lines = np.array([(step, loss[step], entropy[step]) for step in loss if step in entropy])
-        if keep:
-            np.savetxt(folder / LOSSES, lines, ["%d", "%.6f", "%.6f"], ",", header="step,loss,entropy", comments="")
-        return lines
-    if not (folder / LOSSES).exists():
-        return np.empty((0, 3))
-    try:
-        return np.loadtxt(folder / LOSSES, delimiter=",", skiprows=1, usecols=(0, 1, 2), ndmin=2, quotechar='"')
-    except ValueError as error:
-        raise RunError(f"{folder / LOSSES} is damaged: {error}") from error
+def adat_losses(run: Any, keep: bool) -> str | None:
+    """The means over the run's last tenth: from its logs, or else from what was kept of them."""
+    kept = run.path.with_name("adat_losses.csv")
+    events = EventAccumulator(str(kept.parent), size_guidance={"tensors": 0}).Reload()
+    losses = pd.DataFrame()
+    if logged := set(TAGS.values()) <= set(events.Tags()["tensors"]):
+        for name, tag in TAGS.items():
+            losses[name] = {e.step: make_ndarray(e.tensor_proto).item() for e in events.Tensors(tag)}
+    elif kept.exists():
+        try:
+            losses = pd.read_csv(kept, usecols=["step", *TAGS], index_col=0, dtype=float, na_filter=False)
+        except ValueError as error:
+            raise RunError(f"{kept} is damaged: {error}") from error
+    means = losses[losses.index > 0.9 * run.steps].mean().dropna()
+    if keep and logged and len(means):
+        means.to_frame(run.steps).T.to_csv(kept, index_label="step", float_format="%.6g")
+    return " / ".join(map(text.number, means)) or None
 
 
-def mean_and_error(returns: Sequence[float]) -> str:
-    error = f" ± {np.std(returns, ddof=1) / np.sqrt(len(returns)):,.1f}" if len(returns) > 1 else ""
-    return f"{np.mean(returns):,.1f}{error}"
-
-
-def lines(run: Run, steps: Sequence[int], keep: bool) -> Iterator[list[str]]:
+def lines(run: Any, keep: bool) -> Iterator[dict[str, Any]]:
     """One line, or in Procgen one for the test levels and one for the training levels."""
-    result, losses = json.loads(run.path.read_bytes()), adat_losses(run.path.parent, keep)
-    late = losses[losses[:, 0] > 0.9 * run.steps, 1:]
-    adat = "{:.3f} / {:.3f}".format(*late.mean(0)) if len(late) else NOTHING
-    levels = {"returns": ", test", "train_returns": ", training"} if run.train_curve else {"returns": ""}
-    for key, suffix in levels.items():
-        scores = {each["step"]: mean_and_error(each[key]) for each in result["evaluations"]}
-        about = [run.env + suffix, str(run.seed), run.code, result.get("device", NOTHING)]
-        yield [*about, *(scores.get(step, NOTHING) for step in steps), adat]
-
-
-def section(row: Row, keep: bool) -> str:
-    steps = sorted({step for run in row.runs for step in run.curve})
-    header = ["Game", "Seed", "Code", "Device", *(f"{step:,}" for step in steps), "ADAT's loss / entropy"]
-    body = [line for run in sorted(row.runs, key=lambda run: run.env) for line in lines(run, steps, keep)]
-    width = len(header) - all(line[-1] == NOTHING for line in body)
-    title = escape(f"{row.benchmark.title}: {row.title}")
-    return f"## {title}\n\n" + table(header[:width], [line[:width] for line in body], text_columns=4)
+    losses = {"ADAT's loss / entropy": adat_losses(run, keep)}
+    for levels in sorted({levels for levels, _ in run.returns}):
+        game = f"{run.env}, {levels}" if run.benchmark.has_levels else run.env
+        episodes = {step: pd.Series(each) for (which, step), each in run.returns.items() if which == levels}
+        scores = {f"{step:,}": text.spread(each.mean(), each.sem()) for step, each in episodes.items()}
+        yield {"Game": game, "Seed": run.seed, "Code": run.code, "Device": run.device} | scores | losses
 
 
 @one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    args, notes = tyro.cli(Args, args=argv, description=__doc__), list[str]()
-    require(args.folders, "name at least one folder of runs, as in: python tools/list_runs.py runs")
-    for folder in args.folders:
-        require(folder.is_dir(), f"{folder} is not a folder")
-    groups = group(list(find_runs(args.folders, notes)), allow_edits=True, notes=notes)
-    sys.stderr.writelines(note + "\n" for note in notes if not note.startswith("Missing"))
-    require(groups, f"no finished run (a sound result.json) below {listed(args.folders)}")
-    print("# Each run", LEGEND, *(section(row, args.keep_losses) for rows in groups for row in rows), sep="\n\n")
+    args = tyro.cli(Args, args=argv, description=__doc__)
+    benchmarks = runs.load(args.folders, runs.Notes())
+    print("# Each run\n\nAn evaluation is a mean return ± its standard error over episodes.")
+    for own in benchmarks:
+        for title, row in rows.name_rows(own, allow_edits=True).groupby("title"):
+            cells = pd.DataFrame(line for run in row.itertuples() for line in lines(run, args.keep_losses))
+            print(f"\n## {own.benchmark.iloc[0].title}: {text.escape(title)}\n")
+            print(text.table(cells.dropna(axis=1, how="all")))
 
 
 if __name__ == "__main__":

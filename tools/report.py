@@ -1,35 +1,25 @@
-"""Turn the result.json files below some folders into the papers' tables and figures.
+"""Turn the result.json files below some folders into tables and figures, which docs/report.md describes."""
 
-    python tools/report.py runs                   # writes report/report.md and its figures
-    python tools/report.py runs --json            # prints the aggregates alone
-
-docs/report.md describes the outputs, the statistics and the sources.
-"""
-
-import io
 import json
 import sys
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from itertools import chain, count
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import matplotlib
+import pandas as pd
 import tyro
 
-from adat_rqdia.reports import stats
-from adat_rqdia.reports.comparisons import Evaluation
-from adat_rqdia.reports.figures import STYLE
-from adat_rqdia.reports.page import Block, compose
-from adat_rqdia.reports.rows import Row, budgets, group, listed
-from adat_rqdia.reports.runs import find_runs
+from adat_rqdia.errors import one_line_errors, require
+from adat_rqdia.files import replacing
+from adat_rqdia.reports import figures, page, rows, runs, stats, text
 
-PAGE = "report.md"
+SIGNATURE = "Written by tools/report.py as {0.name}; the next report replaces it."  # a renamed copy is safe
 
 
-@dataclass
-class Args:
+class Args(NamedTuple):
     folders: tyro.conf.Positional[tuple[Path, ...]]
     """folders to search, at any depth, for result.json"""
     out: Path | None = None
@@ -41,130 +31,76 @@ class Args:
     allow_edits: bool = False
     """pool runs that differ in their code alone"""
     json: bool = False
-    """print {row: {"mean": [value, low, high], "median": ..., "iqm": ..., "optimality_gap": ..., "games": [...]}}"""
+    """print each row's mean, median, iqm and optimality_gap as [value, low, high], and its games"""
     step: int | None = None
     """with --json: aggregate the evaluations at this step, and not each run's last"""
     train_levels: bool = False
     """with --json: aggregate Procgen's training levels, and not its test levels"""
 
 
-class ReportError(Exception):
-    """A fault in the input, to be shown without a traceback."""
-
-
-def report(args: Args) -> None:
-    if not args.folders:
-        raise ReportError("name at least one folder of runs, as in: python tools/report.py runs")
-    for folder in args.folders:
-        if not folder.is_dir():
-            raise ReportError(f"{folder} is not a folder")
-    if not args.json and (args.step is not None or args.train_levels):
-        raise ReportError("--step and --train-levels choose what --json prints; add --json")
-    out = args.out or (None if args.json else Path("report"))
-    if out is None and (args.preface or args.all_published):
-        raise ReportError("--preface and --all-published change the page, which --json writes only with --out")
-    if out is not None and out.exists() and not out.is_dir():
-        raise ReportError(f"--out {out} is not a folder")
-    try:
-        preface = args.preface.read_text(encoding="utf-8-sig").strip() if args.preface else "# Results"
-    except UnicodeDecodeError as error:
-        raise ReportError(f"{args.preface} is not UTF-8 text") from error
-
-    notes: list[str] = []
-    groups = group(list(find_runs(args.folders, notes)), args.allow_edits, notes)
-    warn(notes)
-    if not groups:
-        raise ReportError(f"no finished run (a sound result.json) below {listed(args.folders)}")
-    text = aggregates_json(groups, args.step, args.train_levels) if args.json else ""
-    if out is not None:
-        warned = len(notes)
-        write(out, render(preface, compose(groups, notes, args.all_published)))
-        warn([] if args.json else notes[warned:])
-        print(f"Wrote {out / PAGE} and its figures", file=sys.stderr if args.json else sys.stdout)
-    if args.json:
-        print(text, flush=True)
-
-
-def aggregates_json(groups: Sequence[Sequence[Row]], step: int | None, train: bool) -> str:
-    aggregates: dict[str, dict[str, object]] = {}
-    for rows in groups:
-        if step is None and len(budgets(rows)) > 1:
-            warn(["Budgets differ: " + "; ".join(f"{row.label} ran {row.steps:,} steps" for row in rows)])
-        for at in budgets(rows) if step is None else [step]:
-            due = [row for row in rows if step is not None or row.steps == at]
-            evaluation = Evaluation(due, at, train)
-            if absent := [row.label for row in due if row not in evaluation.rows]:
-                warn([f"Left out, with no evaluation{' on training levels' * train} at step {at:,}: {listed(absent)}"])
-            warn(f"{evaluation.title}: {note}" for note in evaluation.notes())
-            for row in evaluation.rows:
-                if games := evaluation.games(row):
-                    name = row.label + f" on {row.benchmark.title}" * (row.label in aggregates)
-                    aggregates[name] = {**stats.aggregates(evaluation.scores(row, games)), "games": games}
-    if not aggregates:
-        raise ReportError("nothing to aggregate, for the reasons above; without --json, the page has the raw scores")
-    return json.dumps(aggregates, indent=2)
-
-
-@matplotlib.rc_context(STYLE)
-def render(preface: str, blocks: Iterable[Block]) -> dict[str, bytes]:
-    """The report's files by name, the page last."""
-    files, page = {}, [f"<!-- {signature(PAGE)} -->", preface]
-    drawn: Counter[tuple[str, str]] = Counter()
-    for block in blocks:
-        if not isinstance(block, str):
-            subject, kind, figure = block
-            drawn[subject, kind] += 1
-            name = subject + f"_{drawn[subject, kind]}" * (drawn[subject, kind] > 1) + f"_{kind}.png"
-            png = io.BytesIO()
-            figure.savefig(png, format="png", dpi=120, bbox_inches="tight", metadata={"Software": signature(name)})
-            files[name] = png.getvalue()
-            block = f"![{Path(name).stem.replace('_', ' ')}]({name})"
-        page.append(block)
-    return files | {PAGE: ("\n\n".join(page) + "\n").encode(errors="backslashreplace")}
-
-
-def signature(name: str) -> str:
-    """Marks a file as the report's to replace. It holds the name, so a renamed copy belongs to the user."""
-    return f"Written by tools/report.py as {name}; the next report replaces it."
+def aggregates(benchmarks: Sequence[pd.DataFrame], args: Args, notes: runs.Notes) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for own in benchmarks:
+        scores = runs.scores_of(own)
+        due = scores.step == (scores.steps if args.step is None else args.step)
+        due &= scores.levels == ("training" if args.train_levels else "test")
+        for label in sorted(set(own.label) - set(scores.label[due])):
+            notes.add(f"Left out, with no such evaluation: {label}")
+        for label, row in scores[due].groupby("label"):
+            for seeds, measure in (tables := rows.comparisons(row, "label")):
+                name = f"{label} on {seeds.columns[0]}" if measure == "raw" and len(tables) > 1 else label
+                name += f" on {own.benchmark.iloc[0].title}" if name in found else ""
+                values = stats.aggregates(list(seeds.iloc[0]), measure == "raw").reindex(stats.METRICS)
+                found[name] = values.T.replace({float("nan"): None}).to_dict("list") | {"games": list(seeds)}
+    require(found, "no run has the evaluation that --step and --train-levels ask for")
+    return found
 
 
 def is_ours(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return signature(path.name).encode(errors="replace") in file.read(512)
+    return path.is_file() and SIGNATURE.format(path).encode(errors="replace") in path.read_bytes()[:512]
 
 
-def write(out: Path, files: dict[str, bytes]) -> None:
-    """Replace an earlier report, with the figures of it that no longer apply, and touch nothing else."""
-    for path in (out / name for name in files):
-        empty = path.is_file() and path.stat().st_size == 0  # as a full disk or a crash may leave it
-        if path.exists() and not empty and not is_ours(path):
-            raise ReportError(f"{path} exists and was not written by this tool; move it, or choose another --out")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".report-", dir=out) as draft:  # a full disk leaves the last report whole
-            for name, content in files.items():
-                Path(draft, name).write_bytes(content)
-            for name in files:
-                Path(draft, name).replace(out / name)
-    except OSError as error:
-        raise ReportError(f"cannot write to {out}: {error.strerror}") from error
-    for path in out.glob("*.png"):
-        if path.name not in files and is_ours(path):
-            path.unlink()
+@matplotlib.rc_context(figures.STYLE)
+def write(out: Path, blocks: Iterable[page.Block]) -> None:
+    """Replace the last report once all of this one is written, and touch nothing else."""
+    markdown = [f"<!-- {SIGNATURE.format(out / 'report.md')} -->"]
+    drafts: dict[Path, Path] = {}
+    with ExitStack() as stack:
+        for block in blocks:
+            if not isinstance(block, str):
+                subject, kind, figure = block
+                names = (f"{subject}_{n}_{kind}.png" if n > 1 else f"{subject}_{kind}.png" for n in count(1))
+                png = next(out / name for name in names if out / name not in drafts)
+                drafts[png] = stack.enter_context(replacing(png))
+                figure.savefig(drafts[png], bbox_inches="tight", metadata={"Software": SIGNATURE.format(png)})
+                block = f"![{kind}]({png.name})"
+            markdown.append(block)
+        drafts[out / "report.md"] = draft = stack.enter_context(replacing(out / "report.md"))
+        draft.write_text("\n\n".join(markdown) + "\n", "utf-8", "backslashreplace")
+        for path in filter(Path.exists, drafts):
+            free = is_ours(path) or path.stat().st_size == 0
+            require(free, f"{path} exists and was not written by this tool; move it, or choose another --out")
+    for stale in filter(is_ours, set(out.glob("*.png")) - set(drafts)):
+        stale.unlink()
 
 
-def warn(notes: Iterable[str]) -> None:
-    for note in notes:
-        print(note, file=sys.stderr)
-
-
+@one_line_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    try:
-        report(tyro.cli(Args, args=argv, description=__doc__))
-    except (ReportError, OSError) as error:
-        sys.exit(f"error: {error}")
+    args = tyro.cli(Args, args=argv, description=__doc__)
+    out = args.out or (None if args.json else Path("report"))
+    require(args.json or (args.step is None and not args.train_levels), "--step, --train-levels: add --json")
+    require(out or not (args.preface or args.all_published), "with --json, a page is written only with --out")
+    require(not out or out.is_dir() or not out.exists(), f"--out {out} is not a folder")
+    preface = args.preface.read_text("utf-8-sig", "replace") if args.preface else "# Results"
+    require("\N{REPLACEMENT CHARACTER}" not in preface, f"{args.preface} is not UTF-8 text")
+    notes = runs.Notes()
+    benchmarks = [rows.counted(own, args.allow_edits, notes) for own in runs.load(args.folders, notes)]
+    if args.json:
+        print(json.dumps(aggregates(benchmarks, args, notes), indent=2))
+    if out:
+        opening = [preface.strip(), *(f"- {text.escape(note)}" for note in notes)]
+        write(out, chain(opening, *(page.Section(own, args.all_published) for own in benchmarks)))
+        print(f"Wrote {out / 'report.md'} and its figures", file=sys.stderr if args.json else sys.stdout)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The parts of tools/report.py, in the order of use: benchmarks, runs, rows, comparisons, stats, figures, page."""
+"""The parts of the report, in the order of use: benchmarks, runs, rows, stats, figures, text, page."""

@@ -1,168 +1,122 @@
-"""Compose the report: a Markdown page and the figures that it shows."""
+"""Compose the report: Markdown, and the figures that it shows."""
 
-import html
-import re
 import shlex
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
+from itertools import combinations, cycle
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
+import pandas as pd
 
-from adat_rqdia.reports import figures
-from adat_rqdia.reports.benchmarks import Published
-from adat_rqdia.reports.comparisons import Comparison, Evaluation
-from adat_rqdia.reports.rows import Row, assignments, budgets, listed
-from adat_rqdia.reports.runs import Run
-from adat_rqdia.reports.stats import METRICS, Estimate
+from adat_rqdia.reports import figures, stats
+from adat_rqdia.reports.rows import NOT_SETTINGS, comparisons, departures
+from adat_rqdia.reports.runs import scores_of
+from adat_rqdia.reports.text import escape, interval, listed, number, spread, table
 
-Block = str | tuple[str, str, Figure]  # Markdown, or a figure after its subject and its kind, which name its file
-NOTHING = "–"
-FEW_SEEDS = (
-    "A game has fewer than 5 seeds. That can show whether an agent learns, and whether it is near a published score. "
-    "It cannot rank methods whose scores are close: with so few scores to resample, intervals come out too narrow."
-)
+Block = str | tuple[str, str, figures.Figure]  # Markdown, or a figure after its file's subject and kind
 
 
-def compose(groups: Sequence[Sequence[Row]], notes: list[str], every_published: bool) -> Iterator[Block]:
-    """The page, for the rows of each benchmark. The notes on each table are added to `notes`."""
-    if notes:
-        yield "## Runs to check"
-        yield bullets(notes)
-    for rows in groups:
-        benchmark, colours = rows[0].benchmark, figures.colours_of(rows)
+class Section:
+    """The part of the page about one benchmark's runs."""
+
+    def __init__(self, runs: pd.DataFrame, all_published: bool) -> None:
+        self.runs, self.benchmark, self.all_published = runs, runs.benchmark.iloc[0], all_published
+        self.by_effort = runs.sort_values("effort", ascending=False, kind="stable")
+        self.colours = dict(zip(self.by_effort.title.unique(), cycle(figures.PALETTE)))
+
+    def __iter__(self) -> Iterator[Block]:
+        benchmark, scores, budgets = self.benchmark, scores_of(self.runs), list(self.by_effort.steps.unique())
         yield f"## {benchmark.title}"
-        yield runs_table(rows)
-        for step in dict.fromkeys([*budgets(rows), *benchmark.report_steps]):
-            for evaluation in (Evaluation(rows, step), Evaluation(rows, step, train=True)):
-                if evaluation.rows:
-                    notes += [f"{evaluation.title}: {note}" for note in evaluation.notes()]
-                    yield from section(evaluation, evaluation.published(every_published), colours)
-    yield "## Commands"
-    yield "Each row is one command, run for each of its games (`ENV`) and seeds (`SEED`)."
-    for row in (row for rows in groups for row in rows):
-        yield escape(f"{row.benchmark.title}, {row.title}:")
-        by_file = {run.file: command(run) for run in sorted(row.runs, key=lambda run: len(run.settings))}
-        yield "\n".join(f"    {line}" for text in by_file.values() for line in text.splitlines())
+        yield table(self.runs.groupby("label")[list(self.runs)].apply(describe).reset_index(names="Row"))
+        for step in dict.fromkeys(budgets + benchmark.report_steps):
+            for levels, now in scores[scores.step == step].groupby("levels"):
+                which = f", {levels} levels" if benchmark.has_levels else ""
+                yield f"### {benchmark.title}{which}, at {step:,} {benchmark.unit}"
+                if levels == "test" and step in budgets:
+                    so_far = scores[scores.run.isin(now.run) & (scores.step <= step)]
+                    yield benchmark.key, "curves", self.curves(so_far)
+                cited = self.published(now, levels, step)
+                yield from self.returns(now, cited)
+                subject = benchmark.key + ("_test" if levels == "test" else "_train") * benchmark.has_levels
+                subject += f"_{step}" if benchmark.report_steps else ""
+                for seeds, measure in comparisons(now, "title"):
+                    yield from self.statistics(subject, seeds, measure == "raw", cited)
+        yield "### Commands, for each game (`ENV`) and seed (`SEED`)"
+        for run in self.runs.drop_duplicates(["label", "file"]).itertuples():
+            yield f"{escape(run.title)}:\n\n    " + "\n    ".join(command(run).splitlines())
+
+    def curves(self, scores: pd.DataFrame) -> figures.Figure:
+        style = scores.levels.map({"test": ".-", "training": ".--"})
+        points = scores.groupby(["env", "title", style, "step"]).raw.agg(value="mean", sd="std")
+        points = points.assign(low=points.value - points.sd, high=points.value + points.sd)
+        curves = {key: curve.droplevel([0, 1, 2]) for key, curve in points.groupby(level=[0, 1, 2])}
+        caption = f"Return by {self.benchmark.unit}: mean and SD over seeds"
+        caption += "; training levels dashed" if self.benchmark.has_levels else ""
+        return figures.lines(curves, caption, self.colours)
+
+    def published(self, scores: pd.DataFrame, levels: str, step: int) -> dict[str, Any]:
+        found = [x for x in self.benchmark.published if x.levels == levels and scores.env.isin(x.mean).any()]
+        found = [x for x in found if self.all_published or x.method in set(scores.method)]
+        found = [x for x in found if x.step == step or not self.benchmark.report_steps]
+        return {f"Published: {x.label}" + ("" if x.step == step else f", at {x.step:,}"): x for x in found}
+
+    def returns(self, scores: pd.DataFrame, cited: dict[str, Any]) -> Iterator[str]:
+        seeds = scores.groupby(["env", "title"])
+        cells = seeds.raw.agg(lambda x: f"{spread(x.mean(), x.std())} ({len(x)})").unstack()
+        normalised = seeds.normalised.mean().unstack().dropna(how="all")
+        for title, entry in cited.items():
+            cells[title] = {env: spread(mean, entry.sd.get(env)) for env, mean in entry.mean.items()}
+            normalised[title] = {env: self.benchmark.normalise(env, mean) for env, mean in entry.mean.items()}
+        yield "Return: mean ± SD (number of seeds).\n\n" + table(cells.reset_index(names="Game"))
+        yield from (f"- {escape(f'{title}. {x.source}. {x.measures}.')}" for title, x in cited.items())
+        if len(normalised):
+            yield f"{self.benchmark.normalised}: {self.benchmark.ranges_source}."
+            yield table(normalised.map(number, na_action="ignore").reset_index(names="Game"))
+
+    def statistics(self, subject: str, seeds: pd.DataFrame, raw: bool, cited: dict) -> Iterator[Block]:
+        repeated = seeds[seeds.map(len).min(axis=1) > 1]  # a lone lucky run would look certain to win
+        if seeds.shape[1] == 1 and repeated.empty:
+            return
+        measure = "Return" if raw else self.benchmark.normalised
+        found = {row: stats.aggregates(list(games), raw) for row, games in seeds.iterrows()}
+        for title, entry in cited.items():
+            if set(seeds) <= set(entry.mean):  # a mean for each game gives a mean and a median alone
+                means = [[self.benchmark.normalise(env, entry.mean[env])] for env in seeds]
+                found[title] = stats.aggregates(means).head(2)
+        yield f"{measure} over {escape(listed(seeds))}. Intervals are 95%, and too narrow below 5 seeds."
+        yield from self.estimates(subject, "aggregates", found, measure)
+        profiles = {(measure, x, "-"): stats.performance_profile(list(seeds.loc[x])) for x in seeds.index}
+        caption = "Fraction of runs above each score, with 95% intervals"
+        yield subject, "profiles", figures.lines(profiles, caption, self.colours)
+        if len(repeated) > 1:
+            pairs = combinations(sorted(repeated.index, key=lambda row: -found[row].value["mean"]), 2)
+            chances = {f"{x} over {y}": stats.improvement(seeds.loc[x], seeds.loc[y]) for x, y in pairs}
+            yield from self.estimates(subject, "improvement", chances, "Chance that one run beats the other")
+            games = {env: stats.ranks(repeated[env]).sort_index() for env in repeated}
+            games |= {"All games": sum(games.values()) / len(games)} if len(games) > 1 else {}
+            ranks = {(env, row, ".-"): x[row].to_frame("value") for env, x in games.items() for row in x}
+            yield subject, "ranks", figures.lines(ranks, "Chance of each rank; 1 is best", self.colours)
+
+    def estimates(self, subject: str, kind: str, found: dict, caption: str) -> Iterator[Block]:
+        cells = {row: {name: interval(*x) for name, x in each.iterrows()} for row, each in found.items()}
+        yield table(pd.DataFrame(cells).rename(stats.METRICS).T.reset_index(names="Method"))
+        yield subject, kind, figures.intervals(pd.concat(found).rename(stats.METRICS), caption, self.colours)
 
 
-def section(evaluation: Evaluation, published: Sequence[Published], colours: figures.Colours) -> Iterator[Block]:
-    benchmark = evaluation.benchmark
-    citations = [f"{evaluation.published_title(entry)} [{n}]" for n, entry in enumerate(published, 1)]
-    headers = [row.title for row in evaluation.rows] + citations
-    yield f"### {evaluation.title}"
-    if not evaluation.train and evaluation.step in budgets(evaluation.rows):
-        yield benchmark.key, "curves", figures.learning_curves(evaluation, colours)
-    if notes := list(evaluation.notes()):
-        yield bullets(notes)
-    yield "Return: mean ± SD (number of seeds)." + " Numbered columns are published scores." * bool(published)
-    yield table(["Game", *headers, *benchmark.ends], [returns(evaluation, published, env) for env in evaluation.envs])
-    if published:
-        lines = [[title, entry.source, entry.measures] for title, entry in zip(citations, published, strict=True)]
-        yield table(["Published", "Source", "What it measures"], lines, text_columns=3)
-    if evaluation.normalisable:
-        low, high = benchmark.ends
-        yield f"{benchmark.normalised}: 0 is {low} and 1 is {high} ({benchmark.ranges_source})."
-        yield table(["Game", *headers], [normalised(evaluation, published, env) for env in evaluation.normalisable])
-    for comparison in evaluation.comparisons():
-        if len(comparison.games) > 1 or comparison.repeated:  # else every statistic would repeat the table above
-            yield from statistics(comparison, published, citations, colours)
+def describe(row: pd.DataFrame) -> pd.Series:
+    run = row.iloc[0]
+    papers = {"scaled": run.benchmark.paper_scale, "other protocol": run.benchmark.paper_protocol}
+    marks = [f"{mark}: {listed(x)}" for mark, paper in papers.items() if (x := departures(run, paper))]
+    cells = {"Size and protocol": None if run.own_env else "; ".join(marks) or "the paper's"}
+    cells["Code"] = listed((row.file + " " + row.code).unique())
+    return pd.Series(cells | {"Steps": f"{run.steps:,}", "Seeds": listed(sorted(set(row.seed)))})
 
 
-def statistics(
-    comparison: Comparison, published: Sequence[Published], citations: Sequence[str], colours: figures.Colours
-) -> Iterator[Block]:
-    evaluation, benchmark = comparison.evaluation, comparison.evaluation.benchmark
-    subject = benchmark.key + ("_train" if evaluation.train else "_test") * benchmark.has_levels
-    subject += f"_{evaluation.step}" * bool(benchmark.report_steps)
-    suffix = ", with 95% stratified bootstrap intervals" * bool(comparison.repeated)
-    yield f"Aggregates over {escape(listed(comparison.games))}{suffix}."
-    lines = [aggregates(row.title, evaluation.step, comparison.aggregates[row.label]) for row in comparison.rows]
-    for title, entry in zip(citations, published, strict=True):
-        lines.append(aggregates(title, entry.step, comparison.published_aggregates(entry)))
-    yield table(["Method", "Steps", *METRICS.values()], lines)
-    if published:
-        yield "Published scores are means per game: they give a mean and a median, if they cover all of these games."
-    if any(len(game) < 5 for games in comparison.scores.values() for game in games):
-        yield FEW_SEEDS
-    yield subject, "aggregates", figures.aggregates(comparison, published, colours)
-    yield subject, "profiles", figures.profiles(comparison, colours)
-    if pairs := comparison.improvements():
-        lines = [[x.title, y.title, interval(chance)] for x, y, chance in pairs]
-        yield table(["X", "Y", "Probability that a run of X beats a run of Y"], lines, text_columns=2)
-        yield subject, "improvement", figures.improvement(comparison, pairs, colours)
-        yield subject, "ranks", figures.ranks(comparison, colours)
-
-
-def runs_table(rows: Sequence[Row]) -> str:
-    benchmark, lines = rows[0].benchmark, []
-    papers = {"scaled": benchmark.paper_scale, "other protocol": benchmark.paper_protocol}
-    for row in rows:
-        kinds = [f"{kind}: {assignments(found)}" for kind, paper in papers.items() if (found := row.departures(paper))]
-        size = "; ".join(kinds) or ("the paper's" if benchmark.paper_scale else NOTHING)
-        versions = Counter(f"{run.file}, {run.code}" for run in row.runs)
-        code = "; ".join(version + f" ({n} of the runs)" * (len(versions) > 1) for version, n in versions.items())
-        counts = [f"{n:,}" for n in (row.steps, len({run.env for run in row.runs}), len(row.runs))]
-        lines.append([row.label, size, code, listed(sorted({run.seed for run in row.runs})), *counts])
-    header = ["Row", "Size and protocol", "Code", "Seeds", benchmark.unit.capitalize(), "Games", "Runs"]
-    return table(header, lines, text_columns=4)
-
-
-def returns(evaluation: Evaluation, published: Sequence[Published], env: str) -> list[str]:
-    line = [env]
-    for row in evaluation.rows:
-        seeds = np.array(evaluation.returns[row.label].get(env, []))
-        sd = seeds.std(ddof=1) if len(seeds) > 1 else None
-        line.append(f"{spread(seeds.mean(), sd)} ({len(seeds)})" if len(seeds) else NOTHING)
-    line += [spread(entry.mean.get(env), entry.sd.get(env)) for entry in published]
-    ends = [spread(end, None) for end in evaluation.benchmark.range(env)]
-    return line + (ends or [NOTHING] * len(evaluation.benchmark.ends))
-
-
-def normalised(evaluation: Evaluation, published: Sequence[Published], env: str) -> list[str]:
-    columns: list[dict[str, Any]] = [*evaluation.returns.values(), *(entry.mean for entry in published)]
-    normalise = evaluation.benchmark.normalise
-    return [env, *(f"{normalise(env, np.mean(column[env])):.3f}" if env in column else NOTHING for column in columns)]
-
-
-def aggregates(title: str, step: int, values: dict[str, Estimate]) -> list[str]:
-    return [title, f"{step:,}", *(interval(values[metric]) if metric in values else NOTHING for metric in METRICS)]
-
-
-def command(run: Run) -> str:
+def command(run: Any) -> str:
     words = ["python", run.file, "--env", "ENV", "--seed", "SEED"]
-    for name, value in run.settings.items():
-        flag = name.replace("_", "-")
+    for name in (name for name in run.args if name not in NOT_SETTINGS):
+        flag, value = name.replace("_", "-"), run.args[name]
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         elif value is not None:
             words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
     return shlex.join(words)
-
-
-def spread(mean: float | None, sd: float | None) -> str:
-    if mean is None:
-        return NOTHING
-    return f"{mean:,.1f}" if sd is None else f"{mean:,.1f} ± {sd:,.1f}"
-
-
-def interval(estimate: Estimate) -> str:
-    value, low, high = estimate
-    return f"{value:.3f}" if low is None else f"{value:.3f} ({low:.3f}, {high:.3f})"
-
-
-def table(header: Sequence[str], lines: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    rule = ["---" if i < text_columns else "--:" for i in range(len(header))]
-    cells = [map(escape, header), rule, *(map(escape, line) for line in lines)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
-
-
-def bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {escape(item)}" for item in items)
-
-
-def escape(text: str) -> str:
-    """Keep text from being read as Markdown or HTML. An underscore inside a word, and a bare [1], are text already."""
-    text = html.escape(" ".join(text.splitlines()), quote=False)
-    return re.sub(r"[\\`*|$~]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)

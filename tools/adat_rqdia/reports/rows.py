@@ -1,123 +1,80 @@
-"""Group runs into rows, which differ in game and seed alone, and name the rows."""
+"""Group a benchmark's runs into rows, whose runs differ in game and seed alone, and name the rows."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any
 
-from adat_rqdia.reports.benchmarks import BENCHMARKS, OWN_ENVS, Benchmark
-from adat_rqdia.reports.runs import Run
+import pandas as pd
+
+from adat_rqdia.reports.benchmarks import LATER_FLAGS
+from adat_rqdia.reports.runs import Notes
+from adat_rqdia.reports.text import listed
+
+NOT_SETTINGS = {"env", "seed", "cuda", "cudagraphs", "run_dir"}
 
 
-@dataclass
-class Row:
-    """Two rows are equal if their runs belong together."""
-
-    benchmark: Benchmark
-    method: str
-    script: str
-    steps: int
-    settings: dict[str, Any]  # with the default of each setting that only other runs have
-    code: str | None  # None if edits are allowed
-    runs: list[Run] = field(default_factory=list, compare=False)  # in the order of their seeds
-    label: str = field(default="", compare=False)
-
-    @property
-    def file(self) -> str:
-        return " or ".join(sorted({run.file for run in self.runs}))
-
-    @property
-    def title(self) -> str:
-        return f"{self.label}, scaled" if self.departures(self.benchmark.paper_scale) else self.label
-
-    def departures(self, paper: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
-        """The settings that have none of the values in `paper`."""
-        settings = {"total_timesteps": self.steps} | self.settings
-        return {name: value for name, value in settings.items() if name in paper and value not in paper[name]}
+def departures(run: Any, paper: dict[str, list[Any]]) -> list[str]:
+    return [f"{name}={value}" for name, value in run.args.items() if value not in paper.get(name, [value])]
 
 
-def group(runs: Sequence[Run], allow_edits: bool, notes: list[str]) -> list[list[Row]]:
-    """The rows of each benchmark that has any. Doubled and missing runs, and edits, are added to `notes`."""
-    defaults: defaultdict[object, dict[str, Any]] = defaultdict(dict)
-    for run in runs:
-        defaults[run.script] |= run.defaults
-        defaults[run.script, run.file] |= run.defaults
-    rows: list[Row] = []
-    for run in sorted(runs, key=lambda run: run.seed):
-        protocol = {name: values[0] for name, values in run.benchmark.paper_protocol.items()}
-        settings = defaults[run.script] | defaults[run.script, run.file] | protocol | run.settings
-        row = Row(run.benchmark, run.method, run.script, run.steps, settings, None if allow_edits else run.code)
-        if row not in rows:
-            rows.append(row)
-        rows[rows.index(row)].runs.append(run)
-    groups = [own for benchmark in BENCHMARKS if (own := [row for row in rows if row.benchmark is benchmark])]
-    for own in groups:
-        for row in own:
-            name = label(row, own)  # may be taken: the settings 1 and "1" print alike
-            row.label = f"{name} #{own.index(row) + 1}" if any(other.label == name for other in own) else name
-            notes.extend(drop_doubles(row))
-        own.sort(key=lambda row: (row.method, row.steps, row.label))
-        for row in own:
-            notes.extend(missing_runs(row, own))
-            twins = [other.label for other in own if replace(other, code=row.code) == row]
-            if len(twins) > 1 and row.label == twins[0]:
-                notes.append(f"Edited: {listed(twins)} differ in their code alone; --allow-edits pools them")
-    return groups
+def settings(args: dict[str, Any]) -> frozenset[tuple[str, Any]]:
+    flags = {name: value for name, value in (LATER_FLAGS | args).items() if name not in NOT_SETTINGS}
+    return frozenset((k, str(v) if isinstance(v, list | dict) else v) for k, v in flags.items())
 
 
-def budgets(rows: Sequence[Row]) -> list[int]:
-    """The rows' numbers of steps. The one that most training went into is first, so short trials are last."""
-    trained: Counter[int] = Counter()
-    for row in rows:
-        trained[row.steps] += row.steps * len(row.runs)
-    return [steps for steps, _ in trained.most_common()]
-
-
-def label(row: Row, rows: Sequence[Row]) -> str:
-    """The method, and what tells this row from the method's others. Rows of a lesser budget have no say in it."""
-    rank = budgets(rows).index
-    peers = [other for other in rows if other.method == row.method and rank(other.steps) <= rank(row.steps)]
-    # Scripts have different flags, so settings are compared within a script.
-    siblings = [other for other in peers if other.script == row.script]
-    telling: dict[str, Any] = {"script": row.script} if len(siblings) < len(peers) else {}
-    protocol = row.benchmark.paper_protocol
-    usual = {name for name, values in protocol.items() if row.settings[name] == values[0]}
-    for name in sorted({name for run in row.runs for name in run.settings} - usual):
-        if any(name not in other.settings or other.settings[name] != row.settings[name] for other in siblings):
-            telling[name] = row.settings[name]
-    telling |= row.departures(protocol)
-    alike = [other for other in siblings if other.settings == row.settings]
+def label(row: Any, rows: pd.DataFrame) -> str:
+    """The method, and what tells this row from the method's others. A short trial renames no row."""
+    peers = rows[(rows.method == row.method) & (rows.effort >= row.effort)]
+    siblings = peers[peers.script == row.script]  # scripts have different flags
+    telling = [f"script={row.script}"] if len(siblings) < len(peers) else []
+    differing = sorted(row.settings - frozenset.intersection(*siblings.settings))
+    telling += [f"{name}={value}" for name, value in differing if name not in row.benchmark.paper_protocol]
+    telling += departures(row, row.benchmark.paper_protocol)
+    alike = siblings[siblings.settings == row.settings]
     for name in ("steps", "file", "code"):
-        if any(getattr(other, name) != getattr(row, name) for other in alike):
-            telling[name] = getattr(row, name)
-            alike = [other for other in alike if getattr(other, name) == telling[name]]
-    return f"{row.method} ({assignments(telling)})" if telling else row.method
+        if alike[name].nunique() > 1:
+            telling.append(f"{name}={row[name]}")
+            alike = alike[alike[name] == row[name]]
+    return f"{row.method} ({listed(telling)})" if telling else row.method
 
 
-def drop_doubles(row: Row) -> Iterator[str]:
-    """Of two runs with the same game and seed, keep the first found, and name both."""
-    kept: dict[tuple[str, int], Run] = {}
-    for run in row.runs:
-        if (first := kept.setdefault((run.env, run.seed), run)) is not run:
-            used, unused = (f"{twin.path} (score {twin.curve[row.steps]:g})" for twin in (first, run))
-            yield f"Doubled: {row.label}, {run.env}, seed {run.seed}: {used} counts, {unused} is left out"
-    row.runs = list(kept.values())
+def name_rows(runs: pd.DataFrame, allow_edits: bool) -> pd.DataFrame:
+    """Adds a `label`, a `title` for pages, and the `effort`: all the steps trained at the run's budget."""
+    defaults = runs.groupby("file").defaults.agg(lambda known: max(known, key=len)).to_dict()
+    filled = [settings(defaults[run.file] | LATER_FLAGS | run.args) for run in runs.itertuples()]
+    runs = runs.assign(settings=filled, effort=runs.groupby("steps").steps.transform("sum"))
+    runs["pool"] = runs.groupby(["method", "script", "steps", "settings"], sort=False).ngroup()
+    runs["row"] = runs.groupby("pool" if allow_edits else ["pool", "code"]).ngroup()
+    rows = runs.drop_duplicates("row").set_index("row")
+    rows["settings"] = rows.settings if allow_edits else rows.args.map(settings)
+    labels = rows.apply(label, axis=1, rows=rows)
+    labels[labels.duplicated()] += " #" + labels.index.to_series().astype(str)  # 1 and "1" print alike
+    marks = rows.apply(lambda row: ", scaled" if departures(row, row.benchmark.paper_scale) else "", axis=1)
+    runs = runs.assign(label=runs.row.map(labels), title=runs.row.map(labels + marks))
+    return runs.sort_values(["method", "steps", "label", "env", "seed"])
 
 
-def missing_runs(row: Row, rows: Sequence[Row]) -> Iterator[str]:
-    """Name a row's gaps in its budget's grid of games and seeds. Users' own environments form no common grid."""
-    grid = row.runs if row.benchmark is OWN_ENVS else [r for peer in rows if peer.steps == row.steps for r in peer.runs]
-    gaps = defaultdict(list)
-    for env in sorted({run.env for run in grid}):
-        if absent := {run.seed for run in grid} - {run.seed for run in row.runs if run.env == env}:
-            gaps[f"seed{'s' * (len(absent) > 1)} {listed(sorted(absent))}"].append(env)
-    for which, where in gaps.items():
-        yield f"Missing: {row.label} has no run with {which} on {listed(where)}"
+def counted(runs: pd.DataFrame, allow_edits: bool, notes: Notes) -> pd.DataFrame:
+    """The newest run of each row, game and seed."""
+    runs = name_rows(runs, allow_edits)
+    key = ["label", "env", "seed"]
+    for (name, env, seed), twins in runs[runs.duplicated(key, keep=False)].groupby(key):
+        newest, *older = (f"{twin.path} (score {twin.score:g})" for twin in twins.itertuples())
+        notes.add(f"Doubled: {name}, {env}, seed {seed}: the newest, {newest}, counts; not {listed(older)}")
+    for (name, steps), row in runs.groupby(["label", "steps"]):
+        grid = row if row.own_env.any() else runs[runs.steps == steps]  # users' environments form no grid
+        gaps = pd.Series({env: set(grid.seed) - set(row.seed[row.env == env]) for env in grid.env.unique()})
+        for seeds, envs in gaps[gaps.map(bool)].groupby(gaps.map(sorted).map(listed)):
+            notes.add(f"Missing: {name} has no run with seed {seeds} on {listed(envs.index)}")
+    for labels in filter(lambda labels: len(labels) > 1, runs.groupby("pool").label.unique()):
+        notes.add(f"Edited: {listed(labels)} differ in their code alone; --allow-edits pools them")
+    return runs.drop_duplicates(key)
 
 
-def assignments(settings: dict[str, Any]) -> str:
-    return listed(f"{name}={value}" for name, value in settings.items())
-
-
-def listed(items: Iterable[object]) -> str:
-    return ", ".join(map(str, items))
+def comparisons(scores: pd.DataFrame, by: str) -> list[tuple[pd.DataFrame, str]]:
+    """Tables of rows by games, whose cells list the seeds' scores, each with its measure: "normalised" over
+    every row's games and every pair's shared games, and "raw" for each game that cannot be normalised."""
+    seeds = scores.groupby([by, "env"])[["normalised", "raw"]].agg(list).unstack()
+    own = scores.dropna(subset="normalised").groupby(by).env.agg(frozenset)
+    shared = sorted({tuple(sorted(x & y)) for x in own for y in own if x & y})
+    tables = [(list(games), "normalised") for games in sorted(shared, key=len, reverse=True)]
+    tables += [([env], "raw") for env in scores.env[scores.normalised.isna()].unique()]
+    return [(seeds[measure][games].dropna(), measure) for games, measure in tables]

@@ -1,118 +1,78 @@
-"""Find result.json files, of any released format, and read them as runs."""
+"""Find result.json files, of any released format, and read them into tables."""
 
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from adat_rqdia.reports.benchmarks import BENCHMARK_OF, OWN_ENVS, PROCGEN, PROCGEN_NOT_EASY, Benchmark
+import pandas as pd
 
-NOT_SETTINGS = {"env", "seed", "cuda", "cudagraphs", "run_dir"}
+from adat_rqdia.errors import RunError, require
+from adat_rqdia.reports.benchmarks import ATARI, BENCHMARKS, DMC, PROCGEN
 
-
-@dataclass(frozen=True)
-class Run:
-    path: Path
-    benchmark: Benchmark
-    method: str
-    script: str  # one of the four, also for an edited copy
-    file: str  # the file that ran
-    code: str  # the digest of each version of the code that trained it
-    steps: int
-    settings: dict[str, Any]
-    defaults: dict[str, Any]
-    env: str
-    seed: int
-    curve: dict[int, float]  # mean return by step; for Procgen, on test levels
-    train_curve: dict[int, float]  # Procgen's training levels
+SCRIPTS = {"adat_rainbow": ATARI, "rqdia_der_atari": ATARI, "adat_ppo_procgen": PROCGEN, "rqdia_drq_dmc": DMC}
+FIELDS = dict(script=str, method=str, env=str, seed=int, steps=int, started=int, args=dict, defaults=dict)
+OLDER = {"trained_by": ["format-1"], "defaults": {}, "own_env": False, "device": None, "started": 0}
+LEVELS = {"returns": "test", "train_returns": "training"}
 
 
-def find_runs(folders: Sequence[Path], notes: list[str]) -> Iterator[Run]:
-    """Every run once, however many folders or links lead to it. What cannot be read is added to `notes`."""
-    seen: set[str] = set()
+class Notes(list[str]):
+    def add(self, note: str) -> None:
+        self.append(note)
+        print(note, file=sys.stderr)
 
-    def first_visit(path: Path) -> bool:
-        real = os.path.realpath(path)
-        new = real not in seen
-        seen.add(real)
-        return new
 
-    def unreadable(error: OSError) -> None:
-        notes.append(f"Unreadable, left out: {error.filename}: {error.strerror}")
+def read(path: Path) -> dict[str, Any]:
+    run = OLDER | json.loads(path.read_bytes())
+    require(run["format"] in (1, 2), f"format is {run['format']}, and this tool reads formats 1 and 2")
+    for name, kind in FIELDS.items():
+        require(type(run.get(name)) is kind, f"{name} is missing, or is not of type {kind.__name__}")
+    run["file"] = str(run.get("file", f"{run['script']}.py"))
+    benchmark = BENCHMARKS["own"] if run["own_env"] else SCRIPTS[run["script"]]
+    if benchmark is PROCGEN and run["args"].get("distribution_mode", "easy") != "easy":
+        benchmark = BENCHMARKS["procgen_not_easy"]
+    returns = {(LEVELS[k], int(e["step"])): e[k] for e in run["evaluations"] for k in LEVELS if k in e}
+    curve = {point: fmean(each) for point, each in returns.items()} | {("test", run["steps"]): run["score"]}
+    require(all(map(math.isfinite, curve.values())), "a score is not finite")
+    code = " then ".join(run["trained_by"])
+    return run | {"path": path, "benchmark": benchmark, "code": code, "returns": returns, "curve": curve}
 
+
+def find(folders: Sequence[Path], notes: Notes) -> Iterator[dict[str, Any]]:
+    """Each run once, however many folders or links lead to it."""
+    seen = set()
     for top in folders:
-        for folder, subfolders, files in os.walk(top, onerror=unreadable, followlinks=True):
+        require(top.is_dir(), f"{top} is not a folder")
+        walk = os.walk(top, onerror=lambda error: notes.add(f"Unreadable: {error}"), followlinks=True)
+        for folder, subfolders, files in walk:
             path = Path(folder, "result.json")
-            subfolders.sort()
-            if not first_visit(path.parent):
+            if (real := os.path.realpath(path)) in seen:
                 subfolders.clear()
-            elif path.name not in files:
-                if "settings.json" in files or "checkpoint.pt" in files:
-                    notes.append(f"Unfinished, left out: {folder}")
-            elif first_visit(path):
+            elif path.name in files:
                 try:
-                    yield read_run(path)
-                except (OSError, ValueError, OverflowError) as error:
-                    notes.append(f"Damaged, left out: {path}: {error}")
+                    yield read(path)
+                except (RunError, OSError, LookupError, TypeError, ValueError, OverflowError) as error:
+                    notes.add(f"Damaged, left out: {path}: {type(error).__name__}: {error}")
+            elif "settings.json" in files or "checkpoint.pt" in files:
+                notes.add(f"Unfinished, left out: {folder}")
+            seen.add(real)
 
 
-def read_run(path: Path) -> Run:
-    """Read one result.json, or raise a ValueError that says what is wrong with it."""
-    try:
-        result = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"not JSON ({error})") from error
-    if _field(result, "format", int) not in (1, 2):
-        raise ValueError(f"format is {result['format']}, and this tool reads formats 1 and 2")
-    script = _field(result, "script", str)
-    if script not in BENCHMARK_OF:
-        raise ValueError(f"script is {script!r}, not one of {', '.join(BENCHMARK_OF)}")
-    if result["format"] == 1:
-        result |= {"file": f"{script}.py", "trained_by": ["format-1"], "defaults": {}, "own_env": False}
-    benchmark = OWN_ENVS if _field(result, "own_env", bool) else BENCHMARK_OF[script]
-    if benchmark is PROCGEN and _field(result, "args", dict).get("distribution_mode", "easy") != "easy":
-        benchmark = PROCGEN_NOT_EASY
-    steps, evaluations = _field(result, "steps", int), _field(result, "evaluations", list)
-    return Run(
-        path=path,
-        benchmark=benchmark,
-        method=_field(result, "method", str),
-        script=script,
-        file=_field(result, "file", str),
-        code=" then ".join(map(str, _field(result, "trained_by", list))),
-        steps=steps,
-        settings={name: value for name, value in _field(result, "args", dict).items() if name not in NOT_SETTINGS},
-        defaults={name: value for name, value in _field(result, "defaults", dict).items() if name not in NOT_SETTINGS},
-        env=_field(result, "env", str),
-        seed=_field(result, "seed", int),
-        curve=_curve(evaluations, "returns") | {steps: _finite(result.get("score"), "score")},
-        train_curve=_curve(evaluations, "train_returns") if benchmark.has_levels else {},
-    )
+def load(folders: Sequence[Path], notes: Notes) -> list[pd.DataFrame]:
+    """For each benchmark that has any, a line for each run: the newest first, and then by path."""
+    runs = pd.DataFrame(find(folders, notes))
+    require(len(runs), f"no finished run (a sound result.json) in the folders {list(map(str, folders))}")
+    runs = runs.sort_values(["started", "path"], ascending=[False, True])
+    return [own for benchmark in BENCHMARKS.values() if len(own := runs[runs.benchmark == benchmark])]
 
 
-def _field(record: Any, name: str, kind: type) -> Any:
-    if not isinstance(record, dict) or name not in record:
-        raise ValueError(f"{name} is missing")
-    if type(record[name]) is not kind:
-        raise ValueError(f"{name} is {record[name]!r:.40}, not of type {kind.__name__}")
-    return record[name]
-
-
-def _finite(value: Any, name: str) -> float:
-    if type(value) not in (int, float) or not math.isfinite(value):
-        raise ValueError(f"{name} is {value!r:.40}, not a finite number")
-    return float(value)
-
-
-def _curve(evaluations: list[Any], name: str) -> dict[int, float]:
-    curve = {}
-    for evaluation in evaluations:
-        step, returns = _field(evaluation, "step", int), _field(evaluation, name, list)
-        if not returns:
-            raise ValueError(f"{name} at step {step} is empty")
-        curve[step] = fmean(_finite(value, f"one of the {name} at step {step}") for value in returns)
-    return curve
+def scores_of(runs: pd.DataFrame) -> pd.DataFrame:
+    """A line for each run, set of levels and step."""
+    lines = [(run, *point, score) for run, curve in runs.curve.items() for point, score in curve.items()]
+    scores = pd.DataFrame(lines, columns=["run", "levels", "step", "raw"])
+    scores = scores.join(runs[["method", "label", "title", "steps", "env"]], on="run")
+    return scores.assign(normalised=list(map(runs.benchmark.iloc[0].normalise, scores.env, scores.raw)))

@@ -1,90 +1,72 @@
-"""The statistics of Agarwal et al. 2021, "Deep reinforcement learning at the edge of the statistical precipice".
-
-A method's scores are one array a game, with one entry a seed. Games may have different numbers of seeds, and
-every game weighs the same. Intervals are 95% percentile intervals of a bootstrap that resamples the seeds of each game.
-"""
+"""The statistics of Agarwal et al. 2021. Scores are a list of seeds for each game, and games weigh alike."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.stats import bootstrap
 
-Scores = Sequence[np.ndarray]
+Scores = Sequence[Sequence[float]]
 METRICS = {"mean": "Mean", "median": "Median", "iqm": "IQM", "optimality_gap": "Optimality gap"}
 
 
-class Estimate(NamedTuple):
-    value: float
-    low: float | None = None
-    high: float | None = None
+def estimate(statistic: Callable[[list], np.ndarray], scores: Scores, resamples: int) -> pd.DataFrame:
+    """`statistic` takes each seed's share of each resample, [resamples, seeds] for each game, so it sorts
+    and compares the scores only once. A game with one seed leaves no 95% interval."""
+
+    def shares(draws: np.ndarray) -> np.ndarray:
+        cells = draws.astype(int) + draws.shape[1] * np.arange(len(draws))[:, None]
+        return np.bincount(cells.ravel(), minlength=cells.size).reshape(cells.shape) / draws.shape[1]
+
+    seeds = [np.arange(len(game)) for game in scores]
+    found = pd.DataFrame({"value": statistic([shares(game[None]) for game in seeds])[:, 0]})
+    if min(map(len, scores)) > 1:
+        options = {"n_resamples": resamples, "batch": 250, "method": "percentile", "rng": 0}
+        result = bootstrap(seeds, lambda *draws, axis: statistic(list(map(shares, draws))), **options)
+        found["low"], found["high"] = result.confidence_interval
+    return found.reindex(columns=["value", "low", "high"]).round(12)
 
 
-def aggregates(scores: Scores, resamples: int = 10_000) -> dict[str, Estimate]:
-    """Mean and median of the games' means; interquartile mean and mean shortfall from 1 of the runs."""
+def aggregates(scores: Scores, raw: bool = False) -> pd.DataFrame:
+    """The METRICS. `raw` returns are of one game: the median is over its seeds, and there is no optimum."""
+    runs = np.concatenate(scores)
+    order = runs.argsort()
+    cut = len(runs) // 4 / len(runs)  # as scipy.stats.trim_mean
 
-    def statistic(games: Scores) -> np.ndarray:
-        means = [game.mean(-1) for game in games]
-        gap = np.mean([np.maximum(1 - game, 0).mean(-1) for game in games], axis=0)
-        return np.stack([np.mean(means, axis=0), np.median(means, axis=0), _interquartile_mean(games), gap])
+    def statistic(games: list[np.ndarray]) -> np.ndarray:
+        means = [share @ game for share, game in zip(games, scores, strict=True)]
+        weights = np.hstack(games) / len(games)
+        below = weights[:, order].cumsum(1)
+        iqm = np.diff(below.clip(cut, 1 - cut), prepend=cut) @ runs[order] / (1 - 2 * cut)
+        middle = [runs[order][(below > half).argmax(1)] for half in (0.499999, 0.500001)] if raw else means
+        return np.stack([weights @ runs, np.median(middle, 0), iqm, weights @ np.maximum(1 - runs, 0)])
 
-    return dict(zip(METRICS, _estimate(statistic, scores, resamples), strict=True))
-
-
-def _interquartile_mean(games: Scores) -> np.ndarray:
-    """With as many seeds in every game, this is `scipy.stats.trim_mean(runs, 0.25)`."""
-    runs = np.concatenate(games, axis=-1)
-    weights = np.concatenate([np.full(game.shape[-1], 1 / game.shape[-1] / len(games)) for game in games])
-    cut = len(weights) // 4 / len(weights)
-    order = runs.argsort(-1)
-    kept = np.diff(weights[order].cumsum(-1).clip(cut, 1 - cut), prepend=cut)  # each run's weight between the cuts
-    return (np.take_along_axis(runs, order, -1) * kept).sum(-1) / kept.sum(-1)
+    return estimate(statistic, scores, 10_000).set_axis(list(METRICS)).head(3 if raw else 4)
 
 
-def performance_profile(scores: Scores, thresholds: np.ndarray, resamples: int = 2_000) -> list[Estimate]:
-    """The fraction of runs that score above each threshold."""
+def performance_profile(scores: Scores) -> pd.DataFrame:
+    """The fraction of runs above each score. Up to 201 runs, every step of it is there."""
+    runs = np.concatenate(scores)
+    steps = np.unique(np.quantile(runs, np.linspace(0, 1, 201), method="nearest"))
+    thresholds = np.sort([*np.nextafter(steps, -np.inf), *steps])
+    above = np.less.outer(thresholds, runs) / len(scores)
+    return estimate(lambda games: above @ np.hstack(games).T, scores, 2_000).set_axis(thresholds)
 
-    def statistic(games: Scores) -> np.ndarray:
-        return np.mean([np.less.outer(thresholds, game).mean(-1) for game in games], axis=0)
 
-    return _estimate(statistic, scores, resamples)
-
-
-def probability_of_improvement(x: Scores, y: Scores, resamples: int = 2_000) -> Estimate:
+def improvement(x: Scores, y: Scores) -> pd.DataFrame:
     """The chance that a run of x beats a run of y on a random game. A tie counts as half."""
+    wins = [(1 + np.sign(np.subtract.outer(a, b))) / 2 for a, b in zip(x, y, strict=True)]
 
-    def statistic(games: Scores) -> np.ndarray:
-        pairs = zip(games[: len(x)], games[len(x) :], strict=True)
-        margins = [np.sign(a[..., :, None] - b[..., None, :]).mean((-2, -1)) for a, b in pairs]
-        return (1 + np.mean(margins, axis=0)[None]) / 2
+    def statistic(games: list[np.ndarray]) -> np.ndarray:
+        chances = [(games[i] @ win * games[len(x) + i]).sum(1) for i, win in enumerate(wins)]
+        return np.mean(chances, axis=0, keepdims=True)
 
-    return _estimate(statistic, [*x, *y], resamples)[0]
+    return estimate(statistic, [*x, *y], 2_000).set_axis(["Probability of improvement"])
 
 
-def rank_distribution(methods: Sequence[Scores], draws: int = 200_000) -> np.ndarray:
-    """[game, method, rank]: the chance of each rank, 0 the best, when one run of each method is drawn."""
+def ranks(game: pd.Series, draws: int = 50_000) -> pd.DataFrame:
+    """By rank and row: the chance of that rank when one run of each row is drawn. Ties fall at random."""
     rng = np.random.default_rng(0)
-    chances = []
-    for game in zip(*methods, strict=True):
-        drawn = np.stack([rng.choice(runs, draws) for runs in game], axis=1)
-        by_rank = np.lexsort((rng.random(drawn.shape), -drawn))  # [draw, rank]; ties fall at random
-        chances.append(np.stack([np.bincount(holder, minlength=len(methods)) for holder in by_rank.T], axis=1) / draws)
-    return np.stack(chances)
-
-
-def _estimate(statistic: Callable[[Scores], np.ndarray], scores: Scores, resamples: int) -> list[Estimate]:
-    """`statistic` maps arrays [..., seeds] to [K, ...]. A game with one seed has no known spread, so no interval."""
-    values = statistic(scores)
-    if min(map(len, scores)) < 2:
-        return [Estimate(float(value)) for value in values]
-    low, high = bootstrap(
-        scores,
-        lambda *games, axis: statistic(games),  # SciPy puts the seeds on the last axis
-        n_resamples=resamples,
-        batch=250,
-        vectorized=True,
-        paired=False,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return [Estimate(*map(float, estimate)) for estimate in zip(values, low, high, strict=True)]
+    places = game.explode().astype(float).rank(method="dense")
+    drawn = pd.DataFrame({row: rng.choice(places[[row]], draws) + rng.random(draws) for row in game.index})
+    return drawn.rank(axis=1, ascending=False).astype(int).apply(pd.Series.value_counts).fillna(0) / draws
