@@ -82,7 +82,7 @@ class Section:
             if set(seeds) <= set(entry.mean):  # a mean for each game gives a mean and a median alone
                 means = [[self.benchmark.normalise(env, entry.mean[env])] for env in seeds]
                 found[title] = stats.aggregates(means).head(2)
-        yield f"{measure} over {escape(listed(seeds))}. Intervals are 95%, and too narrow below 5 seeds."
+        yield f"{measure} over {escape(listed(seeds))}. 95% intervals: none with 1 seed, too narrow below 5."
         yield from self.estimates(subject, "aggregates", found, measure)
         profiles = {(measure, x, "-"): stats.performance_profile(list(seeds.loc[x])) for x in seeds.index}
         caption = "Fraction of runs above each score, with 95% intervals"
