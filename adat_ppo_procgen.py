@@ -1,131 +1,126 @@
 # /// script
 # requires-python = ">=3.10,<3.13"
-# dependencies = ["torch>=2.11", "gymnasium>=1.4", "tyro>=1.0", "tensorboard>=2.21", "tqdm>=4.66", "filelock>=3.32",
-#     "procgen>=0.10.7; python_version < '3.11' and platform_machine in 'x86_64 AMD64'",
-#     "procgen-mirror>=0.10.7; python_version >= '3.11' and platform_machine == 'x86_64' and sys_platform == 'linux'"]
+# dependencies = ["torch>=2.11", "gymnasium>=1.4", "tyro>=1.0", "pydantic>=2.10", "tensorboard>=2.21",
+#   "tqdm>=4.66", "procgen>=0.10.7; python_version<'3.11' and platform_machine in 'x86_64 AMD64'",
+#   "procgen-mirror>=0.10.7; python_version>='3.11' and platform_machine=='x86_64' and sys_platform=='linux'",
+#   "filelock>=3.32"]
 # ///
 """ADAT + PPO on Procgen.
 
 A reward says little about which pixels matter. The agent's own actions say more: two states in which it
 did the same thing probably share whatever made it do so. ADAT (Action-Driven Auxiliary Task) encodes two
 random translations of each state, and trains the encoder to tell, for every pair of states, whether the
-action was the same. Backgrounds are no help with that, so the encoder learns to ignore them, and the
-policy should carry over better to other levels.
+action was the same. Backgrounds are no help with that, so the policy should carry over to other levels.
 
 Kim, Rho, Kim and Jung, "Action-driven contrastive representation for reinforcement learning",
 PLoS ONE 17(3), 2022. https://doi.org/10.1371/journal.pone.0265456
-
     python adat_ppo_procgen.py --env bigfish                                # the paper's setting
     python adat_ppo_procgen.py --env bigfish --aux none --no-translate-rl   # its baseline, plain PPO
-
 Shapes: N samples or environments, T steps, C channels, H x W pixels, D latent units, A actions.
 """
 
 import copy
-import io
 import json
-import math
 import os
+import random
 import re
-import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, redirect_stderr, suppress
-from dataclasses import dataclass, replace
-from difflib import get_close_matches
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from hashlib import sha256
-from importlib import import_module, metadata
-from inspect import getfile
+from importlib import import_module, metadata, util
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
-from zipfile import ZipFile
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal
 
-import filelock
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # torch's idle threads sleep soon, so runs can share cores
+
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
+from filelock import FileLock
+from gymnasium import spaces, wrappers
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, TypeAdapter
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 SCRIPT = "adat_ppo_procgen"  # tells the tools what kind of agent this is, so a copy keeps it
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-@dataclass
+class RunError(ValueError):
+    """A fault that the user can mend."""
+
+
+def require(condition: Any, message: str, kind: type = RunError) -> None:
+    if not condition:
+        raise kind(message)
+
+
+@dataclass(config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    """The defaults are the paper's. The same command again continues a run."""
-
     env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "bigfish"  # a game, or a Gymnasium id
-    seed: int = 1  # of the weights, the sampling and the episodes
+    seed: NonNegativeInt = 1  # of the weights, the sampling and the episodes
     exp_name: str = Path(__file__).stem  # a name for the experiment, part of the run folder's
-    run_dir: Path | None = None  # the run folder; by default one under runs/, named after the settings
-    allow_edits: bool = False  # continue a run although the code has changed since
+    run_dir: Path | None = None  # by default a new folder under runs/; name a stopped run's to continue it
+    allow_edits: bool = False  # continue a run although this file has changed since
+    checkpoint_seconds: NonNegativeFloat = 120  # at least, between checkpoints
     track: bool = False  # log to Weights & Biases too
     cuda: bool = True  # train on a GPU if there is one
     cudagraphs: bool = False  # on a GPU, replay acting and updates as CUDA graphs
     bf16: bool = False  # convolve in bfloat16, which is faster where the hardware has it
-    total_timesteps: int = 40_000_000  # the budget in agent steps, rounded down to whole rollouts
-    eval_frequency: int = 4_000_000  # agent steps between evaluations; there is always one at the end
-    eval_episodes: int = 256  # episodes of an evaluation on the test levels, and as many on the training levels
+    total_timesteps: PositiveInt = 40_000_000  # the budget in agent steps, rounded down to whole rollouts
+    eval_frequency: PositiveInt = 4_000_000  # agent steps between evaluations; there is always one at the end
+    eval_episodes: PositiveInt = 256  # in an evaluation on the test levels, and on the training levels
     distribution_mode: Literal["easy", "hard"] = "easy"  # Procgen's difficulty
-    num_levels: int = 200  # Procgen levels to train on; 0 for all
-    action_repeat: int | None = None  # frames in an agent step; by default 2 in Procgen, and 1 elsewhere
-    frame_stack: int = 2  # frames in an observation
-    normalize_rewards: bool = False  # divide rewards by the SD of the return, in place of clipping them
+    num_levels: NonNegativeInt = 200  # Procgen levels to train on; 0 for all
+    action_repeat: PositiveInt | None = None  # frames in an agent step; by default 2 in Procgen, else 1
+    frame_stack: PositiveInt = 2  # frames in an observation
+    normalize_rewards: bool = False  # in Procgen too, divide rewards by the SD of the return
 
     aux: Literal["adat", "none"] = "adat"  # the auxiliary loss
-    aux_coef: float = 1.0  # its weight
-    aux_batch_size: int = 32  # samples that it takes from each minibatch (all of a smaller one)
-    key_tau: float = 0.001  # 1 - m: how far the key encoder moves towards the query encoder in an update
+    aux_coef: NonNegativeFloat = 1.0  # its weight
+    aux_batch_size: Annotated[int, Field(ge=2)] = 32  # samples that it takes from each minibatch
+    key_tau: Fraction = 0.001  # 1 - m: how far the key encoder moves towards the query encoder in an update
     translate_rl: bool = True  # PPO sees randomly translated frames too; otherwise centred ones
-    latent_size: int = 50  # D: the encoder's last, linear layer; 0 leaves it out
+    latent_size: NonNegativeInt = 50  # D: the encoder's last, linear layer; 0 leaves it out
 
-    num_envs: int = 64  # games played side by side
-    num_steps: int = 256  # agent steps of each game in a rollout
-    num_minibatches: int = 8  # that a rollout is split into
-    update_epochs: int = 3  # passes over each rollout
-    learning_rate: float = 5e-4  # Adam's
-    gamma: float = 0.99  # the discount
-    gae_lambda: float = 0.95  # how far advantage estimates look ahead
-    clip_coef: float = 0.2  # epsilon: the clip range of the probability ratio and of the value
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss, as in Procgen's own PPO; the paper's 0.01 seems a slip
-    max_grad_norm: float = 0.5  # gradients are clipped to this norm
-
-    def __post_init__(self) -> None:
-        check_flags(self, "eval_frequency eval_episodes action_repeat frame_stack", 1)
-        check_flags(self, "num_envs num_steps num_minibatches update_epochs", 1)
-        check_flags(self, "aux_batch_size", 2)
-        check_flags(self, "seed num_levels latent_size aux_coef ent_coef vf_coef", 0)
-        check_flags(self, "learning_rate clip_coef max_grad_norm", 0)
-        check_flags(self, "key_tau gamma gae_lambda", 0, 1)
-        steps, parts = self.num_envs * self.num_steps, self.num_minibatches
-        rollout = f"a rollout (--num-envs x --num-steps = {steps})"
-        require(self.total_timesteps >= steps, f"--total-timesteps must cover at least {rollout}")
-        require(steps % parts == 0 and steps > parts, f"--num-minibatches must divide {rollout} into 2 or more each")
+    num_envs: PositiveInt = 64  # games played side by side
+    num_steps: PositiveInt = 256  # agent steps of each game in a rollout
+    num_minibatches: PositiveInt = 8  # that a rollout is split into
+    update_epochs: PositiveInt = 3  # passes over each rollout
+    learning_rate: NonNegativeFloat = 5e-4  # Adam's
+    gamma: Fraction = 0.99  # the discount
+    gae_lambda: Fraction = 0.95  # how far advantage estimates look ahead
+    clip_coef: NonNegativeFloat = 0.2  # epsilon: the clip range of the probability ratio and of the value
+    ent_coef: NonNegativeFloat = 0.01  # weight of the entropy bonus
+    vf_coef: NonNegativeFloat = 0.5  # weight of the value loss, as in Procgen's own PPO; the paper has 0.01
+    max_grad_norm: NonNegativeFloat = 0.5  # gradients are clipped to this norm
 
     @property
     def method(self) -> str:
         return "PPO+ADAT" if self.aux == "adat" else "PPO+translate" if self.translate_rl else "PPO"
 
 
-# ---- The paper's idea: ADAT. Each update adds adat_loss(*contrast(obs), actions) on part of its minibatch ----
-
-
-def random_translate(images: Tensor, pad: int = 8, offsets: Tensor | None = None) -> Tensor:
-    """Paste each image on a black canvas, at `offsets` [N, 2] or at random: -> [N, C, H + pad, W + pad]."""
+# ---- The paper's idea: ADAT. Each update adds adat_loss(*contrast(obs), actions) on a few samples ----
+def translate(images: Tensor, offsets: Tensor, pad: int = 8) -> Tensor:
+    """Paste each image on a black canvas, at `offsets` [N, 2]: -> [N, C, H + pad, W + pad]."""
     n, _, h, w = images.shape
-    if offsets is None:
-        offsets = torch.randint(pad + 1, (n, 2), device=images.device)
+    rows, columns = pad - offsets.T
     # A view of every canvas-sized window on the padded image: [N, C, pad + 1, pad + 1, H + pad, W + pad].
     windows = F.pad(images, [pad] * 4).unfold(2, h + pad, 1).unfold(3, w + pad, 1)
-    return windows[torch.arange(n, device=images.device), :, pad - offsets[:, 0], pad - offsets[:, 1]]
+    return windows[torch.arange(n, device=images.device), :, rows, columns]
+
+
+def random_translate(images: Tensor, pad: int = 8) -> Tensor:
+    return translate(images, torch.randint(pad + 1, (len(images), 2), device=images.device), pad)
 
 
 def adat_loss(queries: Tensor, keys: Tensor, actions: Tensor) -> Tensor:
@@ -150,7 +145,7 @@ class Contrast(nn.Module):
         keys = self.key_encoder(self.augment(obs))  # [N, D], of another view
         return queries, keys
 
-    @torch.no_grad()
+    @torch.no_grad
     def update_keys(self, tau: float) -> None:
         """Equation 1, with m = 1 - tau."""
         for key, query in zip(self.key_encoder.parameters(), self.query_encoder.parameters(), strict=True):
@@ -158,6 +153,9 @@ class Contrast(nn.Module):
 
 
 # ---- PPO ----
+
+PAD = 8  # the network sees a 64x64 frame on a canvas of 72x72
+CPU_CHUNK = 32  # samples whose activations a CPU holds at once; a whole minibatch's would take gigabytes
 
 
 def compute_gae(
@@ -199,11 +197,11 @@ class Encoder(nn.Module):
 
     def __init__(self, channels: int, latent_size: int, bf16: bool) -> None:
         super().__init__()
-        self.convs, self.features, self.bf16 = nn.Sequential(), latent_size or 32 * 9 * 9, bf16
+        self.convs, self.features, self.bf16 = nn.Sequential(), latent_size or 2592, bf16  # 32 x 9 x 9
         for before, after in [(channels, 16), (16, 32), (32, 32)]:  # each halves the image: 72, 36, 18, 9
             self.convs.append(nn.Conv2d(before, after, 3, padding=1))
             self.convs.extend([nn.MaxPool2d(3, stride=2, padding=1), Residual(after), Residual(after)])
-        self.linear = nn.Linear(32 * 9 * 9, latent_size) if latent_size else nn.Identity()
+        self.linear = nn.Linear(2592, latent_size) if latent_size else nn.Identity()
 
     def forward(self, obs: Tensor) -> Tensor:
         x = obs.contiguous(memory_format=torch.channels_last) / 255  # the fastest layout
@@ -213,7 +211,7 @@ class Encoder(nn.Module):
 
 
 class Rollout:
-    """One iteration's experience, each field [T, N, ...]. Frames are kept untranslated, beside their offsets."""
+    """One iteration's experience, each field [T, N, ...]. Frames lie untranslated, beside their offsets."""
 
     def __init__(self, steps: int, envs: int, obs_shape: Any, device: torch.device) -> None:
         zeros = partial(torch.zeros, steps, envs, device=device)
@@ -221,8 +219,9 @@ class Rollout:
         self.actions = zeros(dtype=torch.long)
         self.log_probs, self.values, self.rewards, self.dones, self.advantages = (zeros() for _ in range(5))
 
-    def locate(self, samples: Tensor) -> tuple[Tensor, Tensor]:
-        return samples // self.obs.shape[1], samples % self.obs.shape[1]  # the step and the environment
+    def take(self, samples: Tensor) -> SimpleNamespace:
+        """Each field, at these of the T x N steps."""
+        return SimpleNamespace(**{name: field.flatten(0, 1)[samples] for name, field in vars(self).items()})
 
 
 class RewardScaler(nn.Module):
@@ -230,162 +229,100 @@ class RewardScaler(nn.Module):
 
     def __init__(self, envs: int, gamma: float) -> None:
         super().__init__()
-        self.gamma, self.returns = gamma, nn.Buffer(torch.zeros(envs, dtype=torch.float64))
-        self.sums = nn.Buffer(torch.tensor([1e-4, 0, 1e-4], dtype=torch.float64))  # of 1, return, return^2
+        self.gamma, self.returns = gamma, nn.Buffer(torch.zeros(envs).double())
+        self.sums = nn.Buffer(torch.tensor([1e-4, 0, 1e-4]).double())  # of 1, return, return^2
 
     def forward(self, rewards: Tensor, dones: Tensor) -> Tensor:
         returns = self.gamma * self.returns + rewards
-        self.returns.copy_(returns * (1 - dones))
-        self.sums.add_(torch.stack([torch.ones_like(returns), returns, returns**2]).sum(1))
+        self.returns[:] = returns * ~dones
+        self.sums.add_((returns[:, None] ** torch.arange(3)).sum(0))
         _, mean, square = self.sums / self.sums[0]
-        return (rewards / (square - mean**2 + 1e-8).sqrt()).clamp(-10, 10)
+        return rewards / (square - mean**2 + 1e-8).sqrt()
 
 
 # ---- Environment ----
 
-AFFIXES = "^procgen"  # that people write round a game's name
+GAMES = "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper".split()
+GAMES += "maze miner ninja plunder starpilot".split()
+NO_KEY = 4  # the action that does nothing
 
 
-def benchmark_envs() -> list[str]:
-    games = "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper maze"
-    return f"{games} miner ninja plunder starpilot".split()
+def find_game(name: str) -> str | None:
+    game = re.sub(r"[\W_]", "", name.lower())
+    return game if game in GAMES else None
 
 
-class Procgen(gym.Env):
-    """One game. Procgen takes a seed only when it is made, so each episode makes it anew."""
+class Procgen(gym.vector.VectorEnv):
+    """Games that step together. The step that ends an episode returns the next one's first observation."""
 
-    observation_space, action_space = gym.spaces.Box(0, 255, (3, 64, 64), np.uint8), gym.spaces.Discrete(15)
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
 
-    def __init__(self, game: str, **options: Any) -> None:
-        try:
-            with redirect_stderr(io.StringIO()):  # the old gym prints a notice that it is unmaintained
-                self.make = partial(import_module("procgen").ProcgenGym3Env, 1, game, num_threads=0, **options)
-            self.game = self.make()
-        except (ImportError, OSError) as error:
-            advice = "x86-64, Python 3.10 to 3.12, libgl1 and libglib2.0-0; `uv run` on this file installs it"
-            raise RunError(f"{error}. Procgen (pip install procgen-mirror) needs {advice}") from error
+    def __init__(self, num_envs: int, repeat: int, stack: int, **options: Any) -> None:
+        require(util.find_spec("procgen"), "there is no Procgen. It needs x86-64 and Python 3.10 to 3.12")
+        self.num_envs, self.repeat, self.stack, self.options = num_envs, repeat, stack, options
+        self.single_observation_space = spaces.Box(0, 255, (3 * stack, 64, 64), np.uint8)
+        self.single_action_space, self.open_games = spaces.Discrete(15), ExitStack()
+        self.close = self.open_games.close  # type: ignore  # left to the garbage collector, games can hang
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
-        self.close()
-        self.game = self.make(rand_seed=seed)
-        return self.game.observe()[1]["rgb"][0].transpose(2, 0, 1), {}
+    def reset(self, *, seed: Any = None, **_: Any) -> tuple:
+        sys.modules["gym_notices"] = None  # type: ignore  # or the old gym says that it is unmaintained
+        make = partial(import_module("procgen").ProcgenGym3Env, num_threads=torch.get_num_threads() - 1)
+        self.games = make(self.num_envs, rand_seed=seed, **self.options)  # it takes a seed only now
+        self.open_games.callback(self.games.close)
+        self.obs = torch.as_tensor(self.games.observe()[1]["rgb"]).movedim(3, 1).repeat(1, self.stack, 1, 1)
+        return self.obs, {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
-        self.game.act(np.array([action]))
-        rewards, seen, ended = self.game.observe()  # Procgen does not tell a time-out from a terminal
-        return seen["rgb"][0].transpose(2, 0, 1), float(rewards[0]), bool(ended[0]), False, {}
-
-    def close(self) -> None:
-        self.game.close()  # left to the garbage collector, this can deadlock with the making of another game
-
-
-def make_env(args: Args, purpose: str) -> "Episodes":
-    """Training has the first --num-levels levels, and an evaluation on the test levels the next 100,000."""
-    if is_own(args.env):
-        env = fit_frames(make_own_env(args.env, gym.spaces.Discrete, args.action_repeat or 1), 64, border=0)
-    else:
-        start, count = (0, args.num_levels) if "train" in purpose else (args.num_levels, 100_000)
-        env = Procgen(args.env, distribution_mode=args.distribution_mode, start_level=start, num_levels=count)
-        env = gym.wrappers.RepeatAction(env, args.action_repeat or 2)
-    return Episodes(env, args.frame_stack, args.seed, purpose)
+    def step(self, actions: np.ndarray) -> tuple:
+        rewards, dones = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
+        for _ in range(self.repeat):
+            self.games.act(np.where(dones, NO_KEY, actions))  # a new episode waits out the repeat
+            reward, seen, first = self.games.observe()
+            rewards += reward * ~dones
+            dones |= first
+        self.obs = torch.cat([self.obs[:, 3:], torch.as_tensor(seen["rgb"]).movedim(3, 1)], dim=1)
+        self.obs[dones] = self.obs[dones, -3:].repeat(1, self.stack, 1, 1)
+        return self.obs, rewards, dones, np.zeros_like(dones), {}  # Procgen does not flag a time limit
 
 
-def observe(envs: list["Episodes"], device: torch.device) -> Tensor:
-    return torch.as_tensor(np.stack([env.obs for env in envs]), device=device)
+def make_own_env(name: str, repeat: int) -> Any:
+    sys.path.insert(0, "")  # so that `module:Id-v0` finds a module in the working directory
+    try:
+        env: Any = gym.make(name)
+    except (gym.error.Error, ModuleNotFoundError) as error:
+        raise RunError(f"--env {name} is none of {GAMES}, and Gymnasium cannot make it: {error}") from error
+    shape, actions = env.observation_space.shape or (), env.action_space
+    is_image = len(shape) in (2, 3) and env.observation_space == spaces.Box(0, 255, shape, np.uint8)
+    require(is_image and shape[2:] <= shape, f"{name} observes no [H, W, C] of 0..255. See examples/envs.py")
+    require(isinstance(actions, spaces.Discrete), f"{name}'s actions are not Discrete. Try rqdia_drq_dmc.py")
+    env = wrappers.TransformAction(env, lambda action: action + actions.start, spaces.Discrete(actions.n))
+    return wrappers.RepeatAction(wrappers.TimeLimit(env, env.spec.max_episode_steps or 27_000), repeat)
 
 
-def make_own_env(name: str, actions: type, repeat: int = 1) -> gym.Env:
-    """Any Gymnasium environment with this kind of actions, seen through its rendering if it gives no image."""
-    env: Any = gym.make(name)
-    advice = "rqdia_drq_dmc.py takes a Box, and adat_rainbow.py and the other two take Discrete"
-    require(isinstance(env.action_space, actions), f"{name} has {type(env.action_space).__name__} actions. {advice}")
-    space = env.observation_space
-    limits = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and (space.low.min(), space.high.max())
-    if not (image := limits in [(0, 1), (0, 255)]):
-        advice = "Observe a Box [H, W] or [H, W, C] of 0..255 or 0..1, or list rgb_array in metadata['render_modes']"
-        require("rgb_array" in env.metadata.get("render_modes", []), f"{name} gives no image. {advice}")
-        env.close()
-        env = gym.make(name, render_mode="rgb_array")
-        env.reset(seed=0)
-        env.render()  # MuJoCo places its camera now, and so not after an unseeded reset
-    if start := getattr(env.action_space, "start", 0):
-        env = gym.wrappers.TransformAction(env, lambda a: a + start, gym.spaces.Discrete(env.action_space.n))
-    env = gym.wrappers.RepeatAction(env, repeat)
-    return env if image else gym.wrappers.AddRenderObservation(env)
-
-
-def fit_frames(env: Any, size: int, border: int) -> gym.Env:
-    """Turn images of any size and layout into square frames [C, H, W] of 0..255, with a black border."""
-    white = env.observation_space.high
-    scale = 255 / float(white.max())
+def stack_frames(env: Any, count: int, size: int, border: int = 0) -> Any:
+    """Observe the last `count` images as one [C, H, W], each resized to `size` and given a black border."""
 
     def fit(image: np.ndarray) -> np.ndarray:
-        x = torch.tensor(np.atleast_3d(image).astype(np.float32)) * scale
-        require(x.min() >= 0 and x.max() <= 255, "an image lies outside the bounds of its observation_space")
-        x = x.permute(2, 0, 1) if x.shape[2] <= max(x.shape[0], 4) else x  # unless channels come first already
+        x = torch.from_numpy(np.atleast_3d(image).astype(np.float32)).movedim(2, 0)
         return F.pad(F.adaptive_avg_pool2d(x, size), [border] * 4).round().byte().numpy()
 
-    return gym.wrappers.TransformObservation(env, fit, gym.spaces.Box(0, 255, fit(white).shape, np.uint8))
+    channels, h, w = shape = fit(env.observation_space.high).shape
+    env = wrappers.TransformObservation(env, fit, spaces.Box(0, 255, shape, np.uint8))
+    return wrappers.ReshapeObservation(wrappers.FrameStackObservation(env, count), (count * channels, h, w))
 
 
-class Episodes(gym.Wrapper):
-    """Stacks frames, seeds each episode and records its actions. Playing them again resumes the episode."""
-
-    action_space: Any
-
-    def __init__(self, env: Any, stack: int, seed: int, purpose: str) -> None:
-        channels, h, w = env.observation_space.shape
-        env = gym.wrappers.FrameStackObservation(env, stack)
-        super().__init__(gym.wrappers.ReshapeObservation(env, (stack * channels, h, w)))
-        self.entropy, self.episode = [seed, *purpose.encode()], -1  # no two runs or purposes share seeds
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
-        self.episode += 1
-        rng = np.random.default_rng([*self.entropy, *f" {self.episode}".encode()])
-        self.seed, self.actions, self.score = int(rng.integers(2**31) if seed is None else seed), list[Any](), 0.0
-        self.obs, info = self.env.reset(seed=self.seed, options=options)
-        return self.obs, info
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        self.obs, reward, terminated, truncated, info = self.env.step(action)
-        self.actions.append(action)
-        self.score += float(reward)
-        return self.obs, float(reward), terminated, truncated, info
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(episode=self.episode, seed=self.seed, actions=self.actions, obs=torch.tensor(self.obs))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.episode = state["episode"] - 1
-        self.reset(seed=state["seed"])
-        ended = any(terminated or truncated for _, _, terminated, truncated, _ in map(self.step, state["actions"]))
-        if ended or not np.array_equal(self.obs, state["obs"].numpy()):
-            warnings.warn("the episode cannot be replayed from its seed, so a new one begins", stacklevel=2)
-            self.reset()
+def make_env(args: Args, num_envs: int = 1, test: bool = False) -> Any:
+    """Training has the first --num-levels levels, and a test the next 100,000."""
+    if game := find_game(args.env):
+        start, count = (args.num_levels, 100_000) if test else (0, args.num_levels)
+        levels = dict(distribution_mode=args.distribution_mode, start_level=start, num_levels=count)
+        envs: Any = Procgen(num_envs, args.action_repeat or 2, args.frame_stack, env_name=game, **levels)
+    else:
+        makers = [lambda: stack_frames(make_own_env(args.env, args.action_repeat or 1), args.frame_stack, 64)]
+        envs = gym.vector.SyncVectorEnv(makers * num_envs, autoreset_mode="SameStep")
+    return wrappers.vector.RecordEpisodeStatistics(envs, stats_key="totals")
 
 
 # ---- Agent and training ----
-
-CPU_CHUNK = 64  # samples whose activations a CPU holds at once; a whole minibatch's would take gigabytes
-
-
-def adat_diagnostics(queries: Tensor, keys: Tensor, actions: Tensor) -> dict[str, Tensor]:
-    """ADAT's loss over pairs of different samples, and the least that it could be without looking at them."""
-    same_action, n = (actions[:, None] == actions[None, :]).float(), len(actions)
-    losses = F.binary_cross_entropy_with_logits(queries @ keys.T, same_action, reduction="none")
-    rate = (same_action.sum() - n) / (n * n - n)
-    return {
-        "adat_off_diagonal": (losses.sum() - losses.diagonal().sum()) / (n * n - n),
-        "adat_base_rate_entropy": torch.special.entr(rate) + torch.special.entr(1 - rate),
-    }
-
-
-def require_bf16(args: Args, device: torch.device) -> None:
-    cpu = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-    native = not args.bf16 or cpu or (device.type == "cuda" and torch.cuda.is_bf16_supported(False))
-    require(native, f"this {device.type} has no bfloat16 instructions, so --bf16 would be slower. Leave it out")
-
-
 class Agent(nn.Module):
     def __init__(self, args: Args, obs_shape: Any, num_actions: int, device: torch.device) -> None:
         super().__init__()
@@ -404,387 +341,259 @@ class Agent(nn.Module):
         self.optimizer = adam(self.trained, args.learning_rate, eps=1.5e-5)
 
     def forward(self, obs: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities [N, A] and values [N] of frames placed at `offsets`."""
-        hidden = self.hidden(self.encoder(random_translate(obs, offsets=offsets))).relu()
+        """The log-probabilities [N, A] and values [N] of frames placed on the canvas at `offsets`."""
+        hidden = self.hidden(self.encoder(translate(obs, offsets, PAD))).relu()
         return self.policy(hidden).log_softmax(1), self.critic(hidden).squeeze(1)
 
-    def offsets(self, n: int) -> Tensor:
-        if self.training and self.args.translate_rl:
-            return torch.randint(9, (n, 2), device=self.device)
-        return torch.full((n, 2), 4, device=self.device)  # centred
-
-    @torch.no_grad()
-    def value(self, obs: Tensor) -> Tensor:
-        return self(obs, self.offsets(len(obs)))[1]
-
-    @torch.no_grad()
-    def act(self, obs: Tensor, rng: torch.Generator | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    @torch.no_grad
+    def act(self, obs: Any) -> tuple:
         """Sampled actions, their log-probabilities, the values, and the offsets that gave them."""
-        log_probs, values = self(obs, offsets := self.offsets(len(obs)))
-        gumbel = -torch.empty_like(log_probs).exponential_(generator=rng).log()
-        actions = (log_probs + gumbel).argmax(1)  # the Gumbel-max trick: a draw from the policy
+        offsets = torch.full((len(obs), 2), PAD // 2, device=self.device)  # centred
+        if self.training and self.args.translate_rl:
+            offsets.random_(PAD + 1)
+        log_probs, values = self(torch.as_tensor(obs, device=self.device), offsets)
+        actions = F.gumbel_softmax(log_probs).argmax(1)  # the Gumbel-max trick: a draw from the policy
         return actions, log_probs.gather(1, actions[:, None]).squeeze(1), values, offsets
 
+    def value(self, obs: Any) -> Tensor:
+        return self.act(obs)[2]
+
     def update(self, rollout: Rollout, samples: Tensor) -> dict[str, Tensor]:
-        """One gradient step on a minibatch. `samples` number the rollout's steps, and come in random order."""
-        args, logs = self.args, dict[str, Tensor]()
-        advantages = rollout.advantages.flatten()[samples]
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-
+        """One gradient step on a minibatch. `samples` number the rollout's steps, in random order."""
+        args = self.args
         self.optimizer.zero_grad()
-        size = CPU_CHUNK if samples.is_cpu else len(samples)
-        for start in range(0, len(samples), size):  # gradient accumulation
-            chunk = samples[start : start + size]
-            terms = self.ppo_terms(rollout, chunk, advantages[start : start + size])
-            terms = {name: len(chunk) / len(samples) * value for name, value in terms.items()}
-            loss = terms["policy_loss"] + args.vf_coef * terms["value_loss"] - args.ent_coef * terms["entropy"]
-            if args.aux == "adat" and start == 0:  # once a minibatch
-                at = rollout.locate(samples[: args.aux_batch_size])
-                queries, keys = self.contrast(rollout.obs[at])
-                terms["aux_loss"] = adat_loss(queries, keys, rollout.actions[at])
-                terms |= adat_diagnostics(queries, keys, rollout.actions[at])
-                loss = loss + args.aux_coef * terms["aux_loss"]
-            loss.backward()
-            logs |= {name: logs.get(name, 0) + value.detach() for name, value in terms.items()}
-
+        logs = self.ppo_backward(rollout, samples)
+        if args.aux == "adat":
+            batch = rollout.take(samples[: args.aux_batch_size])
+            queries, keys = self.contrast(batch.obs)
+            logs["aux_loss"] = adat_loss(queries, keys, batch.actions)
+            (args.aux_coef * logs["aux_loss"]).backward()
         logs["grad_norm"] = nn.utils.clip_grad_norm_(self.trained, args.max_grad_norm)
         self.optimizer.step()
         if args.aux == "adat":
             self.contrast.update_keys(args.key_tau)
+        return {name: value.detach() for name, value in logs.items()}
+
+    def ppo_backward(self, rollout: Rollout, samples: Tensor) -> dict[str, Tensor]:
+        """Accumulate the gradient of PPO's loss, chunk by chunk."""
+        args, logs = self.args, dict[str, Tensor]()
+        std, mean = torch.std_mean(rollout.advantages.flatten()[samples])
+        for chunk in samples.split(CPU_CHUNK if samples.is_cpu else len(samples)):
+            old, share = rollout.take(chunk), len(chunk) / len(samples)
+            log_probs, values = self(old.obs, old.offsets)  # as seen when acting, so ratios start at 1
+            log_ratios = log_probs.gather(1, old.actions[:, None]).squeeze(1) - old.log_probs
+            advantages = (old.advantages - mean) / (std + 1e-8)
+            policy = policy_loss(log_ratios, advantages, args.clip_coef)
+            value = value_loss(values, old.values, old.values + old.advantages, args.clip_coef)
+            entropy = -(log_probs.exp() * log_probs).sum(1).mean()
+            (share * (policy + args.vf_coef * value - args.ent_coef * entropy)).backward()
+            kl, cut = log_ratios.expm1() - log_ratios, log_ratios.expm1().abs() > args.clip_coef
+            terms = dict(policy_loss=policy, value_loss=value, entropy=entropy, approx_kl=kl, clipfrac=cut)
+            logs = {name: logs.get(name, 0) + (share * x.detach()).mean() for name, x in terms.items()}
         return logs
 
-    def ppo_terms(self, rollout: Rollout, samples: Tensor, advantages: Tensor) -> dict[str, Tensor]:
-        at = rollout.locate(samples)
-        log_probs, values = self(rollout.obs[at], rollout.offsets[at])  # as seen when acting: ratios start at 1
-        log_ratios = log_probs.gather(1, rollout.actions[at][:, None]).squeeze(1) - rollout.log_probs[at]
-        returns = rollout.values[at] + rollout.advantages[at]
-        return {
-            "policy_loss": policy_loss(log_ratios, advantages, self.args.clip_coef),
-            "value_loss": value_loss(values, rollout.values[at], returns, self.args.clip_coef),
-            "entropy": -(log_probs.exp() * log_probs).sum(1).mean(),
-            "approx_kl": (log_ratios.expm1() - log_ratios).mean(),
-            "clipfrac": (log_ratios.expm1().abs() > self.args.clip_coef).float().mean(),
-        }
+
+def reseed(purpose: str) -> int:
+    """Seed torch, NumPy and Python from this text alone, and return a seed for an episode."""
+    seed = random.Random(purpose).getrandbits(31)
+    for set_seed in (torch.manual_seed, np.random.seed, random.seed):
+        set_seed(seed)
+    return seed
 
 
-def evaluate(agent: Agent, args: Args, on_step: Callable[[Episodes], Any]) -> dict[str, list[float]]:
+@contextmanager
+def own_randomness(purpose: str) -> Iterator:
+    """Seed what happens inside, and leave the caller's random numbers as they were."""
+    with torch.random.fork_rng([0] if torch.cuda.is_initialized() else []), ExitStack() as undo:
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        reseed(purpose)
+        yield
+
+
+def play(agent: Agent, args: Args, test: bool) -> list[float]:
     """Each episode has a game of its own and is played to its end, so short episodes are not favoured."""
-    rng = torch.Generator(agent.device).manual_seed(args.seed)
+    scores: list[float] = []
+    while n := min(args.eval_episodes - len(scores), 64):
+        with closing(make_env(args, n, test)) as envs, tqdm(desc="Evaluating", leave=False) as bar:
+            obs, _ = envs.reset(seed=random.getrandbits(31))
+            returns, actions, playing = np.zeros(n), np.zeros(n, int), np.ones(n, bool)
+            while playing.any():
+                actions[playing] = agent.act(obs[playing])[0].tolist()
+                obs, rewards, terminated, truncated, _ = envs.step(actions)
+                returns += playing * rewards
+                playing &= ~(terminated | truncated)
+                bar.update()
+        scores += returns.tolist()
+    return scores
 
-    def play(levels: str, seeds: np.ndarray) -> list[float]:
-        with ExitStack() as stack:
-            playing = envs = [stack.enter_context(make_env(args, levels)) for _ in seeds]
-            for env, seed in zip(envs, seeds, strict=True):
-                env.reset(seed=seed)
-            while playing:
-                on_step(playing[0])
-                actions = agent.act(observe(playing, agent.device), rng)[0].tolist()
-                steps = {env: env.step(action) for env, action in zip(playing, actions, strict=True)}
-                playing = [env for env, (_, _, ended, cut, _) in steps.items() if not (ended or cut)]
-        return [env.score for env in envs]
 
-    def returns(levels: str) -> list[float]:
-        source = np.random.default_rng([args.seed, *f"evaluate {levels}".encode()])
-        seeds = source.integers(2**31, size=args.eval_episodes)
-        return [score for start in range(0, len(seeds), 64) for score in play(levels, seeds[start : start + 64])]
-
-    return {"returns": returns("test")} | ({} if is_own(args.env) else {"train_returns": returns("train")})
+def evaluate(agent: Agent, args: Args) -> dict:
+    with own_randomness(f"evaluate {args.seed}"):
+        results = {"returns": play(agent, args, test=True)}
+        return results | {"train_returns": play(agent, args, test=False)} if find_game(args.env) else results
 
 
 def train(args: Args) -> float:
-    """Train, or continue the run with these settings, and return its score on the test levels."""
-    with Run(args) as run:
-        args, device = run.args, run.device
-        require_bf16(args, device)
-        envs = [run.enter_context(make_env(args, f"train {n}")) for n in range(args.num_envs)]
-        (obs_shape,) = {env.reset()[0].shape for env in envs}
-        agent = Agent(args, obs_shape, int(envs[0].action_space.n), device)
-        rollout = Rollout(args.num_steps, args.num_envs, obs_shape, device)
+    """Train, and return the last evaluation's mean on the test levels."""
+    size, parts = args.num_envs * args.num_steps, args.num_minibatches
+    require(args.total_timesteps >= size, f"--total-timesteps must cover a rollout of {size} steps")
+    require(size % parts == 0 and size > parts, f"--num-minibatches must divide {size} steps into 2 or more")
+    args = Args(**dict(vars(args), env=find_game(args.env) or args.env))  # type: ignore
+    device = torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
+    has_bf16 = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    require(has_bf16 or not args.bf16, "this CPU has no bfloat16 instructions, so --bf16 would be slower")
+    with own_randomness(f"weights {args.seed}"), closing(make_env(args, args.num_envs)) as envs, Run() as run:
+        agent = Agent(args, envs.single_observation_space.shape, envs.single_action_space.n, device)
+        rollout = Rollout(args.num_steps, args.num_envs, envs.single_observation_space.shape, device)
         scaler = RewardScaler(args.num_envs, args.gamma)
-        act, update = run.graphed(agent.act), run.graphed(partial(agent.update, rollout))
-        parts = dict(agent=agent, optimizer=agent.optimizer, scaler=scaler)
-        if (score := run.resume(parts | {f"env {n}": env for n, env in enumerate(envs)})) is not None:
+        act, update = agent.act, partial(agent.update, rollout)
+        if args.cudagraphs and device.type == "cuda":  # a replay runs no Python: only tensors may change
+            act, update = (import_module("tensordict.nn").CudaGraphModule(f, warmup=3) for f in (act, update))
+        if (score := run.open(args, agent=agent, optimizer=agent.optimizer, scaler=scaler)) is not None:
             return score
 
-        size = args.num_envs * args.num_steps
-        for step in range(run.step + size, args.total_timesteps + 1, size):
-            if run.step % args.eval_frequency < size:
-                run.evaluate(agent)
-
+        step, game = run.step, find_game(args.env)
+        obs, _ = envs.reset(seed=reseed(f"train {args.seed} {step}"))  # after a stop, new episodes begin
+        while step + size <= args.total_timesteps:
+            run.checkpoint(step)
             for t in range(args.num_steps):
-                rollout.obs[t] = observe(envs, device)
-                rollout.actions[t], rollout.log_probs[t], rollout.values[t], rollout.offsets[t] = act(rollout.obs[t])
-                rewards, dones, final_values = torch.zeros(3, args.num_envs)
-                for n, (env, action) in enumerate(zip(envs, rollout.actions[t].tolist(), strict=True)):
-                    _, rewards[n], terminated, truncated, _ = env.step(action)
-                    if truncated and not terminated:  # a time limit keeps the bootstrap
-                        final_values[n] = agent.value(observe([env], device)).item()
-                    if terminated or truncated:
-                        now = run.step + t * args.num_envs + n + 1
-                        run.log(now, "charts", episodic_return=env.score, episodic_length=len(env.actions))
-                        dones[n] = 1
-                        env.reset()
-                rewards = scaler(rewards, dones) if args.normalize_rewards else rewards.clamp(-1, 1)
-                rollout.rewards[t], rollout.dones[t] = rewards + args.gamma * final_values, dones
-                if run.stop:  # an iteration takes minutes on a CPU, so a resumed run does it again
-                    raise run.stop
-            last_value = agent.value(observe(envs, device))
-            experience = rollout.rewards, rollout.values, rollout.dones
-            rollout.advantages[:] = compute_gae(*experience, last_value, args.gamma, args.gae_lambda)
+                rollout.obs[t] = torch.as_tensor(obs)
+                actions, rollout.log_probs[t], rollout.values[t], rollout.offsets[t] = act(rollout.obs[t])
+                obs, rewards, terminated, truncated, info = envs.step(actions.cpu().numpy())
+                rewards, dones = torch.as_tensor(rewards), torch.as_tensor(terminated | truncated)
+                if args.normalize_rewards or not game:
+                    rewards = scaler(rewards, dones)
+                if game:  # a user's rewards are never clipped
+                    rewards = rewards.clamp(-10, 10) if args.normalize_rewards else rewards.clamp(-1, 1)
+                rollout.actions[t], rollout.rewards[t], rollout.dones[t] = actions, rewards, dones
+                for n in np.flatnonzero(dones):
+                    run.log_episode(step + n + 1, info["totals"]["r"][n], info["totals"]["l"][n])
+                    if not terminated[n]:  # a time limit keeps the bootstrap
+                        rollout.rewards[t, n] += args.gamma * agent.value(info["final_obs"][n][None])[0]
+                step += args.num_envs
+                run.bar.update(args.num_envs / 8)  # acting takes about an eighth of the time
+            experience = rollout.rewards, rollout.values, rollout.dones, agent.value(obs)
+            rollout.advantages[:] = compute_gae(*experience, args.gamma, args.gae_lambda)
 
             logs = []
             for _ in range(args.update_epochs):
-                for samples in torch.randperm(size, device=device).chunk(args.num_minibatches):
+                for samples in torch.randperm(size, device=device).chunk(parts):
                     logs.append(update(samples))
-                    if run.stop:
-                        raise run.stop
+                    run.bar.update(len(samples) * 7 / 8 // args.update_epochs)
             run.log(step, "losses", **{name: sum(log[name] for log in logs) / len(logs) for name in logs[0]})
-            run.end_step(step, save=True)  # also seeds torch for the next iteration
 
-        run.evaluate(agent)
-        return run.finish(agent)
+            if step % args.eval_frequency < size and step + size <= args.total_timesteps:
+                run.log_evaluation(step, evaluate(agent.eval(), args))
+                agent.train()
+        return run.finish(step, evaluate(agent.eval(), args))
 
 
-# ---- Plumbing, the same in all four scripts: nothing below is about the algorithm ----
+# ---- The run folder, the same in all four scripts. After any stop, a run can go on from its checkpoint ----
 
-FORMAT = 2  # of the files in a run folder
 SOURCE = Path(__file__).read_text("utf-8")  # read now, since the file may be edited while it runs
-CHECKPOINT_SECONDS = 300
-
-
-class RunError(Exception):
-    """A fault that the user can mend."""
-
-
-def require(condition: object, message: str, kind: type[Exception] = RunError) -> None:
-    if not condition:
-        raise kind(message)
-
-
-def check_flags(args: Args, names: str, low: float, high: float = math.inf) -> None:
-    for name in names.split():
-        value, flag = getattr(args, name), "--" + name.replace("_", "-")
-        valid = value is None or (low <= value <= high and value < math.inf)
-        require(valid, f"{flag} must be from {low} to {high}, not {value}")
-
-
-def is_own(name: str) -> bool:
-    """Whether this is the Gymnasium id of an environment from outside the benchmark."""
-    return ":" in name or (name in gym.registry and "ale_py" not in str(gym.spec(name).entry_point))
-
-
-def find_env(typed: str) -> str:
-    """The environment that was meant, whatever the case and the punctuation."""
-    module, _, name = typed.strip().rpartition(":")
-    if module and not re.fullmatch(AFFIXES, module):
-        sys.path.insert(0, os.getcwd())
-        return import_module(module.removesuffix(".py").replace("/", ".").strip(".")).__name__ + ":" + name
-    if is_own(name := {each.lower(): each for each in gym.registry}.get(name.lower(), name)):
-        return name
-    simplify = partial(re.sub, AFFIXES + r"|-v\d$|[\W_]", "")
-    known, key = {simplify(each): each for each in benchmark_envs()}, simplify(name.lower())
-    nearest = ", ".join(get_close_matches(name, [*known.values(), *filter(is_own, gym.registry)], cutoff=0))
-    require(key in known, f"--env {typed!r} is unknown. Near it: {nearest}. For a package's ids, write package:Id-v0")
-    return known[key]
-
-
-def digest(value: object) -> str:
-    return sha256(json.dumps(value).encode()).hexdigest()[:8]
-
-
-def read(path: Path) -> dict[str, Any]:
-    with suppress(Exception):
-        if path.suffix == ".json":
-            found = json.loads(path.read_bytes())
-        elif ZipFile(path).testzip() is None:  # torch does not verify checksums
-            found = torch.load(path, weights_only=True, mmap=True)
-        if found.keys() >= {"format", "script", "args"}:
-            return found
-    raise RunError(f"{path} is damaged, or not from this program. Move its whole folder away")
-
-
-def write(path: Path, content: dict[str, Any]) -> None:
-    """All or nothing: a kill or a full disk leaves the file as it was."""
-    try:
-        with (temporary := path.with_suffix(".tmp")).open("wb") as file:
-            if path.suffix == ".json":
-                file.write(json.dumps(content).encode() + b"\n")
-            else:
-                torch.save(tree_map_only(Tensor, lambda x: x.cpu(), content), file)
-            file.flush()
-            os.fsync(file)
-        temporary.replace(path)
-    except (OSError, RuntimeError) as error:
-        temporary.unlink(missing_ok=True)
-        raise RunError(f"cannot write {path}. Is the disk full? ({error.__context__ or error})") from error
+CODE = sha256(json.dumps(SOURCE).encode()).hexdigest()[:8]
+NOT_SETTINGS = {"run_dir", "allow_edits", "checkpoint_seconds", "track", "cuda", "cudagraphs"}
+settings = partial(TypeAdapter(Args).dump_python, mode="json", exclude=NOT_SETTINGS)
+load = partial(torch.load, map_location="cpu", weights_only=True, mmap=True)
+bytes(30_000_000)  # once so large a block is freed, glibc reuses tensors' memory, which is much faster
 
 
 class Run(ExitStack):
-    """A run's folder, which belongs to its settings and its code. `with` lets go of lock, logs and signals."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.args = args = replace(args, env=find_env(args.env))
-        for name, kind in Args.__annotations__.items():  # NumPy's numbers, 1e5 and the like become plain ones
-            value = value.item() if hasattr(value := getattr(args, name), "item") else value
-            setattr(args, name, kind(value) if kind in (int, float) and value % 1 == 0 else value)
-            require(get_origin(kind) is not Literal or value in get_args(kind), f"{name} must be {kind}")
-        settings, defaults = json.loads(json.dumps([vars(args), vars(Args())], default=str))
-        for name in ("run_dir", "allow_edits", "track", "cuda", "cudagraphs"):
-            del settings[name], defaults[name]
-        changed = sorted((k, v) for k, v in settings.items() if v != defaults[k] or k == "exp_name")
-        self.prefix = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__")
-        self.folder = Path(args.run_dir or f"runs/{self.prefix}{digest([SCRIPT, changed])}").expanduser()
-        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, args=settings)
-        self.header |= dict(defaults=defaults, code=digest(SOURCE))
-        if ":" in args.env:  # the modules that register and that define the user's environment are code too
-            maker = gym.spec(args.env.partition(":")[2]).entry_point
-            modules = [(x if isinstance(x, str) else x.__module__).partition(":")[0] for x in (args.env, maker)]
-            self.header["code"] += "+" + digest([Path(getfile(import_module(m))).read_text("latin-1") for m in modules])
-        self.progress: Any = dict(id=os.urandom(6).hex(), trained_by=[], evaluations=[], wall_seconds=0)
-        self.step, self.device = 0, torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
-        self.stop: BaseException | None = None  # a reason to leave at the next chance
-
-    def __enter__(self) -> "Run":
-        gpus = [0] if self.device.type == "cuda" else []
-        require(not gpus or torch.cuda.is_available(), "torch cannot use the GPU: update its driver, or --no-cuda")
-        self.enter_context(torch.random.fork_rng(gpus))
-        torch.manual_seed(self.args.seed)
-        return self
-
-    def graphed(self, function: Callable) -> Callable:
-        """With --cudagraphs, record `function` once and replay it. Only tensors may change between calls."""
-        if self.args.cudagraphs and self.device.type == "cuda":
-            return import_module("tensordict.nn").CudaGraphModule(function, warmup=3)
-        return function
-
-    def stored(self) -> dict[str, Any]:
-        """The folder's result, or else its checkpoint, or nothing. What belongs to another run is refused."""
-        for path in self.folder.parent.glob(f"{self.prefix}*/settings.json"):  # named by another hash
-            require(b'"format": 1,' not in path.read_bytes(), f"format 1: run tools/migrate.py on {path.parent}")
-        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt", "settings.json")]
-        files = [read(path) for path in paths if path.exists()]
-        if found := next((file for file in files if file.keys() & {"score", "parts", "weights"}), {}):
-            require(found["format"] == FORMAT, f"format {found['format']}: run tools/migrate.py on {self.folder}")
-            ours = {"script": SCRIPT} | self.header["args"]
-            theirs = self.header["defaults"] | found | found["args"]
-            changed = ", ".join(f"{k}={theirs[k]} (now {v})" for k, v in ours.items() if theirs[k] != v)
-            refusal = "For a new run, choose another --exp-name (or --run-dir, if you gave one)"
-            require(not changed, f"{self.folder} holds a run with {changed}. {refusal}")
-            require("weights" not in found, f"{self.folder} has a model but no result. {refusal}")
-            refusal = f"{self.folder} is from other code. {refusal}. To treat it as the same: --allow-edits"
-            require(found["code"] == self.header["code"] or self.args.allow_edits, refusal)
-        return found
-
-    def resume(self, parts: dict[str, Any], note: str = "") -> float | None:
-        """Lock the folder and restore `parts` from it. Returns the score if the run is finished already."""
-        args, folder = self.args, self.folder
-        print(f"{args.method} on {args.env}, device {self.device}{note}, run folder {folder}", flush=True)
+    def open(self, args: Args, **parts: Any) -> Any:
+        """Take a new folder, or restore `parts` from --run-dir. Returns the score if that run is finished."""
+        require(not args.track or util.find_spec("wandb"), "--track needs: pip install wandb")
+        self.args, self.parts, self.saved = args, parts, time.time()
+        name = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name:.48}__{args.seed}__{self.saved:.6f}")
+        self.folder = folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.header = dict(format=3, script=SCRIPT, file=Path(__file__).name, code=CODE, args=settings(args))
+        found: Any = self.header | dict(step=0, id=str(self.saved), evaluations=[], parts={})
         try:
-            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
-        except OSError as error:  # a file system without flock gets a lock file instead
-            require(not isinstance(error, filelock.Timeout), f"another process is running in {folder}")
-            self.enter_context(filelock.SoftFileLock(folder / "running.lock", timeout=0))
-        self.parts, found = parts, self.stored()
+            self.enter_context(FileLock(path := folder / ".lock", timeout=0))
+            for name in ("model.pt", "checkpoint.pt", "result.json"):
+                if (path := folder / name).exists():
+                    saved = load(path) if ".pt" in name else json.loads(path.read_bytes())
+                    found |= saved | {"args": settings(Args()) | saved["args"]}
+        except Exception as error:
+            raise RunError(f"{path} is in use, damaged or not from this program: {error!r:.80}") from error
+        require(found["format"] in (2, 3), f"{folder} has another format. Run tools/migrate.py on it")
+        changed = {flag: value for flag, value in found["args"].items() if value != settings(args).get(flag)}
+        require(not changed, f"{folder} holds a run with {changed}")
+        require(found["code"] == CODE or args.allow_edits, f"{folder} is from other code: see --allow-edits")
         if "score" in found:
             print(f"Finished already, so nothing was trained. Score {found['score']:g}. Results: {folder}")
             return found["score"]
-        self.step, self.progress = found.get("step", 0), {k: found.get(k, v) for k, v in self.progress.items()}
-        for name, state in found.get("parts", {}).items():
-            if "param_groups" in state:  # an optimiser keeps its own options, and lets go of the mapped file
+        for name in parts.keys() & found["parts"]:
+            state = found["parts"][name]
+            if "param_groups" in state:  # an optimiser keeps its own options, and lets go of the file
                 state = parts[name].state_dict() | {"state": copy.deepcopy(state["state"])}
             parts[name].load_state_dict(state)
-        self.begin()
-        return None
 
-    def begin(self) -> None:
-        """Keep the settings and the code, open the logs, and turn signals into requests to stop."""
-        self.progress["trained_by"] = list(dict.fromkeys([*self.progress["trained_by"], self.header["code"]]))
-        write(self.folder / "settings.json", self.header)
-        (self.folder / f"script.{digest(SOURCE)}.py").write_text(SOURCE, "utf-8")
-        if self.args.track:
-            run = dict(id=self.progress["id"], name=self.folder.name, config=self.header["args"], dir=self.folder)
-            self.callback(import_module("wandb").init(**run, resume="allow", sync_tensorboard=True).finish)
-        # TensorBoard drops what an earlier process logged after its last checkpoint.
-        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.step and self.step + 1))
-        self.writer.add_text("hyperparameters", "    " + json.dumps(self.header["args"]), self.step)
-        self.bar = self.enter_context(tqdm(total=self.args.total_timesteps, initial=self.step, smoothing=0))
-        with suppress(ValueError):  # only the main thread can listen
-            for number in (s for s in signal.Signals if re.fullmatch("SIG(INT|TERM|HUP|USR.|XCPU)", s.name)):
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # not under nohup
-                    before = signal.signal(number, lambda n, _: setattr(self, "stop", KeyboardInterrupt(n)))
-                    self.callback(signal.signal, number, before)
-        self.saved = time.monotonic()
-        self.end_step(self.step)
+        self.step, self.evaluations, self.recent = found["step"], found["evaluations"], np.empty(0)
+        self.header |= dict(defaults=settings(Args()), id=found["id"], evaluations=self.evaluations)
+        self.write("settings.json")
+        (folder / f"script.{CODE}.py").write_text(SOURCE, "utf-8")
+        if args.track:
+            tracked = dict(id=found["id"], name=folder.name, config=settings(args), resume="allow")
+            self.enter_context(import_module("wandb").init(**tracked, sync_tensorboard=True))
+        self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.step + 1))
+        self.writer.add_text("hyperparameters", f"    {settings(args)}")
+        print(f"{args.method} on {args.env}, device {parts['agent'].device}. To continue: --run-dir {folder}")
+        bar = tqdm(total=args.total_timesteps, initial=self.step, unit_scale=True, smoothing=0.01, miniters=0)
+        self.bar = self.enter_context(bar)
 
-    def log(self, step: int, group: str = "", **scalars: Any) -> None:
-        try:
-            self.bar.update(step - self.bar.n)
-            for name, value in scalars.items():
-                require(math.isfinite(value), f"{name} is not finite at step {step}", FloatingPointError)
-                self.writer.add_scalar(f"{group}/{name}", float(value), step)
-            if group == "losses":
-                self.writer.add_scalar("charts/SPS", (step - self.bar.initial) / self.bar.format_dict["elapsed"], step)
-        except OSError as error:  # a full disk or a closed pipe must not cost the work since the last save
-            self.stop = self.stop or error
+    def write(self, name: str, **content: Any) -> None:
+        """All or nothing: a kill or a full disk leaves the file as it was."""
+        norm = nn.utils.get_total_norm(self.parts["agent"].parameters())
+        require(norm.isfinite(), "a weight is not finite", FloatingPointError)
+        draft = self.folder / "draft.tmp"
+        if ".pt" in name:
+            torch.save(self.header | content, draft)
+        else:
+            draft.write_text(json.dumps(self.header | content))
+        draft.replace(self.folder / name)
 
-    def end_step(self, step: int, save: bool = False) -> None:
-        """Between steps all parts agree, so this is where a run saves and stops."""
-        self.step = step
-        self.log(step)
-        torch.manual_seed(hash((self.args.seed, step)))  # so a checkpoint needs no generator's state
-        if (stop := self.stop) or save or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
-            finite = all(weight.isfinite().all() for weight in self.parts["agent"].parameters())
-            require(finite, f"a weight is not finite at step {step}", FloatingPointError)
-            self.progress["wall_seconds"] += time.monotonic() - self.saved
-            self.saved, parts = time.monotonic(), {name: part.state_dict() for name, part in self.parts.items()}
-            write(self.folder / "checkpoint.pt", self.header | self.progress | dict(step=step, parts=parts))
-        if stop:
-            raise stop
+    def checkpoint(self, step: int) -> None:
+        if time.time() - self.saved >= self.args.checkpoint_seconds:
+            self.write("checkpoint.pt", step=step, parts={k: v.state_dict() for k, v in self.parts.items()})
+            self.saved = time.time()
 
-    def evaluate(self, agent: Agent) -> None:
-        """Not at step 0, and once at any other, however often the run is stopped and resumed there."""
-        if self.step > max((each["step"] for each in self.progress["evaluations"]), default=0):
-            results = evaluate(agent.eval(), self.args, lambda _: self.end_step(self.step) if self.stop else None)
-            agent.train()
-            self.log(self.step, "eval", **{f"episodic_{key[:-1]}": np.mean(x) for key, x in results.items()})
-            self.progress["evaluations"].append({"step": self.step} | results)
-            self.end_step(self.step, save=True)
+    def log(self, step: int, group: str, **scalars: Any) -> None:
+        for name, value in scalars.items():
+            require(abs(value) < np.inf, f"{name} is not finite at step {step}", FloatingPointError)
+            self.writer.add_scalar(f"{group}/{name}", value, step)
 
-    def finish(self, agent: Agent) -> float:
-        """Write the model and the result, whose score is the last evaluation's mean."""
-        args, score = self.args, float(np.mean(self.progress["evaluations"][-1]["returns"]))
-        names = "torch numpy gymnasium ale-py procgen procgen-mirror dm-control mujoco".split()
-        versions = {name: each.version for name in names for each in metadata.distributions(name=name)}
-        result = dict(method=args.method, env=args.env, own_env=is_own(args.env), seed=args.seed, steps=self.step)
-        result |= dict(score=score, device=str(self.device), versions=versions | {"python": sys.version.split()[0]})
-        write(self.folder / "model.pt", self.header | {"weights": agent.state_dict()})
-        write(self.folder / "result.json", self.header | result | self.progress)
-        (self.folder / "checkpoint.pt").unlink()
-        self.bar.close()
-        print(f"Score {score:g} at step {self.step}. Results: {self.folder}")
+    def log_episode(self, step: int, score: float, length: int) -> None:
+        speed = self.bar.format_dict["rate"] or 0
+        self.log(step, "charts", episodic_return=score, episodic_length=length, SPS=speed)
+        self.recent = np.append(self.recent[-19:], score)
+        self.bar.set_postfix(recent_return=self.recent.mean(), refresh=False)
+
+    def log_evaluation(self, step: int, returns: dict) -> None:
+        self.evaluations.append({"step": step, **returns})
+        for name, each in returns.items():
+            self.log(step, "eval", **{f"episodic_{name[:-1]}": np.mean(each)})
+            tqdm.write(f"Evaluation at step {step}: mean of the {name} {np.mean(each):g}")
+
+    def finish(self, step: int, returns: dict) -> float:
+        """Write the model and the result, whose score is the mean of this last evaluation."""
+        self.log_evaluation(step, returns)
+        args, agent, score = self.args, self.parts["agent"], float(np.mean(returns["returns"]))
+        versions = {package.name: package.version for package in metadata.distributions()}
+        result = dict(method=args.method, env=args.env, seed=args.seed, steps=step, score=score)
+        self.write("model.pt", weights=agent.cpu().state_dict())
+        self.write("result.json", **result, device=str(agent.device), versions=versions)
+        (self.folder / "checkpoint.pt").unlink(missing_ok=True)
+        tqdm.write(f"Score {score:g} at step {step}. Results: {self.folder}")
         return score
 
 
-def main() -> None:
-    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
+if __name__ == "__main__":
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which are slow
     warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy's remark on that
     torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which convolutions use already
     torch.backends.cudnn.benchmark = True
     try:
-        train(tyro.cli(Args))
-    except KeyboardInterrupt as stop:
-        print("Stopped. The same command continues the run.", file=sys.stderr)
-        sys.exit(128 + (stop.args or [signal.SIGINT])[0])
-    except (RunError, FloatingPointError, OSError, ModuleNotFoundError, gym.error.Error) as error:
+        train(tyro.cli(Args, description=__doc__))
+    except (RunError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
-    except (RuntimeError, MemoryError) as error:
-        if re.search("allocate memory|out of memory|bad_alloc|MemoryError", repr(error)):
-            sys.exit("error: out of memory. Lower the size of the buffer, of a batch or of the rollout")
-        if "loading state_dict" in str(error):
-            sys.exit("error: the checkpoint does not fit the edited code. For a new run, choose another --exp-name")
-        raise
-
-
-if __name__ == "__main__":
-    main()

@@ -1,100 +1,102 @@
 # /// script
 # requires-python = ">=3.10"
 # dependencies = ["torch>=2.11", "gymnasium>=1.4", "ale-py>=0.11", "opencv-python-headless>=4.10",
-#                 "tyro>=1.0", "tensorboard>=2.21", "tqdm>=4.66", "filelock>=3.32"]
+#                 "tyro>=1.0", "pydantic>=2.10", "tensorboard>=2.21", "tqdm>=4.66", "filelock>=3.32"]
 # ///
 """ADAT + Data-Efficient Rainbow (DER) on Atari 100k.
 
 A reward says little about which pixels matter. The agent's own actions say more: two states in which it
 did the same thing probably share whatever made it do so. ADAT (Action-Driven Auxiliary Task) encodes two
 random translations of each state, and trains the encoder to tell, for every pair of states, whether the
-action was the same. Early actions are poor labels, and a growing replay would use them most; Unbiased
-Sampling ("ADAT+") leans towards recent ones instead.
+action was the same. Early actions are poor labels, so Unbiased Sampling ("ADAT+") leans to recent ones.
 
 Kim, Rho, Kim and Jung, "Action-driven contrastive representation for reinforcement learning",
 PLoS ONE 17(3), 2022. https://doi.org/10.1371/journal.pone.0265456
-
     python adat_rainbow.py --env ms_pacman              # the paper's setting, ADAT+
     python adat_rainbow.py --env ms_pacman --aux none   # its base, DER
-
 Shapes: N samples, C channels (stacked frames), H x W pixels, D features, A actions, Z atoms.
 """
 
 import copy
 import json
-import math
 import os
+import random
 import re
-import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from difflib import get_close_matches
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from hashlib import sha256
-from importlib import import_module, metadata
-from inspect import getfile
+from importlib import import_module, metadata, util
+from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
-from zipfile import ZipFile
+from typing import Annotated, Any, Literal
 
-import filelock
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # torch's idle threads sleep soon, so runs can share cores
+
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
+from filelock import FileLock
+from gymnasium import spaces, wrappers
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, TypeAdapter
+from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+from tqdm import tqdm, trange
 
 SCRIPT = "adat_rainbow"  # tells the tools what kind of agent this is, so a copy keeps it
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-@dataclass
+class RunError(ValueError):
+    """A fault that the user can mend."""
+
+
+def require(condition: Any, message: str, kind: type = RunError) -> None:
+    if not condition:
+        raise kind(message)
+
+
+@dataclass(config={"extra": "forbid", "allow_inf_nan": False})
 class Args:
-    """The defaults are the paper's. The same command again continues a run."""
-
     env: Annotated[str, tyro.conf.arg(aliases=["--env-id"])] = "ms_pacman"  # a game, or a Gymnasium id
-    seed: int = 1  # of the weights, the sampling and the episodes
+    seed: NonNegativeInt = 1  # of the weights, the sampling and the episodes
     exp_name: str = Path(__file__).stem  # a name for the experiment, part of the run folder's
-    run_dir: Path | None = None  # the run folder; by default one under runs/, named after the settings
-    allow_edits: bool = False  # continue a run although the code has changed since
+    run_dir: Path | None = None  # by default a new folder under runs/; name a stopped run's to continue it
+    allow_edits: bool = False  # continue a run although this file has changed since
+    checkpoint_seconds: NonNegativeFloat = 120  # at least, between checkpoints
     track: bool = False  # log to Weights & Biases too
     cuda: bool = True  # train on a GPU if there is one
     cudagraphs: bool = False  # on a GPU, replay acting and updates as CUDA graphs
-    total_timesteps: int = 100_000  # the budget in agent steps (4 frames each on Atari)
-    eval_frequency: int = 50_000  # agent steps between evaluations; there is always one at the end
-    eval_episodes: int = 10  # whole games in an evaluation
+    total_timesteps: PositiveInt = 100_000  # the budget in agent steps (4 frames each on Atari)
+    eval_frequency: PositiveInt = 50_000  # agent steps between evaluations; there is always one at the end
+    eval_episodes: PositiveInt = 10  # whole games in an evaluation
     sticky_actions: bool = False  # Atari repeats the previous action in a quarter of the frames
     whole_frame: bool = False  # read all 84x84 pixels of Atari, and not the papers' top left 75x75
 
     aux: Literal["adat", "curl", "none"] = "adat"  # the auxiliary loss
-    aux_coef: float = 1.0  # its weight
+    aux_coef: NonNegativeFloat = 1.0  # its weight
     unbiased_sampling: bool = True  # its batch is the newer half of twice as many uniform draws
-    key_tau: float = 0.001  # 1 - m: how far the key encoder moves towards the query encoder in an update
+    key_tau: Fraction = 0.001  # 1 - m: how far the key encoder moves towards the query encoder in an update
     translate_rl: bool = False  # the TD loss sees translated frames too, and the network grows to hold them
 
-    buffer_size: int = 100_000  # frames that replay holds: one a step, and one more an episode
-    learning_starts: int = 1_600  # the agent step of the first update
-    batch_size: int = 32  # N: samples in an update
-    n_step: int = 20  # n: rewards summed before the bootstrap
-    gamma: float = 0.99  # the discount
-    learning_rate: float = 1e-4  # Adam's
-    max_grad_norm: float = 10.0  # gradients are clipped to this norm
-    target_network_frequency: int = 2_000  # agent steps between copies to the target network
-    priority_exponent: float = 0.5  # omega: a step is drawn in proportion to its TD loss to this power
-    priority_beta: float = 0.4  # the importance weights' exponent at the first update; it rises to 1
-
-    def __post_init__(self) -> None:
-        check_flags(self, "total_timesteps eval_frequency eval_episodes n_step target_network_frequency", 1)
-        check_flags(self, "batch_size buffer_size", 2)
-        check_flags(self, "seed aux_coef learning_starts learning_rate max_grad_norm", 0)
-        check_flags(self, "key_tau gamma priority_exponent priority_beta", 0, 1)
+    buffer_size: Annotated[int, Field(ge=2)] = 100_000  # frames that replay holds
+    learning_starts: NonNegativeInt = 1_600  # the agent step of the first update
+    batch_size: PositiveInt = 32  # N: samples in an update
+    n_step: PositiveInt = 20  # n: rewards summed before the bootstrap
+    gamma: Fraction = 0.99  # the discount
+    v_min: float = -10.0  # the lowest discounted return that the network can predict
+    v_max: float = 10.0  # and the highest
+    learning_rate: NonNegativeFloat = 1e-4  # Adam's
+    max_grad_norm: NonNegativeFloat = 10.0  # gradients are clipped to this norm
+    target_network_frequency: PositiveInt = 2_000  # agent steps between copies to the target network
+    priority_exponent: Fraction = 0.5  # omega: a step is drawn in proportion to its TD loss to this power
+    priority_beta: Fraction = 0.4  # the importance weights' exponent at the first update; it rises to 1
 
     @property
     def method(self) -> str:
@@ -103,17 +105,14 @@ class Args:
         return self.aux.upper() + ("+" if self.unbiased_sampling else "")
 
 
-# ---- The paper's idea: ADAT. Each update adds adat_loss(*contrast(obs), actions) on a batch of its own ----
-
-
-def random_translate(images: Tensor, pad: int = 8, offsets: Tensor | None = None) -> Tensor:
-    """Paste each image on a black canvas, at `offsets` [N, 2] or at random: -> [N, C, H + pad, W + pad]."""
+# ---- The paper's idea: ADAT. Each update adds adat_loss(*contrast(obs), actions) on its own batch ----
+def random_translate(images: Tensor, pad: int = 8) -> Tensor:
+    """Paste each image [N, C, H, W] at random on a black canvas: -> [N, C, H + pad, W + pad]."""
     n, _, h, w = images.shape
-    if offsets is None:
-        offsets = torch.randint(pad + 1, (n, 2), device=images.device)
+    rows, columns = pad - torch.randint(pad + 1, (n, 2), device=images.device).T
     # A view of every canvas-sized window on the padded image: [N, C, pad + 1, pad + 1, H + pad, W + pad].
     windows = F.pad(images, [pad] * 4).unfold(2, h + pad, 1).unfold(3, w + pad, 1)
-    return windows[torch.arange(n, device=images.device), :, pad - offsets[:, 0], pad - offsets[:, 1]]
+    return windows[torch.arange(n, device=images.device), :, rows, columns]
 
 
 def adat_loss(queries: Tensor, keys: Tensor, actions: Tensor) -> Tensor:
@@ -138,31 +137,17 @@ class Contrast(nn.Module):
         keys = self.key_encoder(self.augment(obs))  # [N, D], of another view
         return queries, keys
 
-    @torch.no_grad()
+    @torch.no_grad
     def update_keys(self, tau: float) -> None:
         """Equation 1, with m = 1 - tau."""
         for key, query in zip(self.key_encoder.parameters(), self.query_encoder.parameters(), strict=True):
             key.lerp_(query, tau)
 
 
-def curl_loss(queries: Tensor, keys: Tensor) -> Tensor:
-    """The baseline, InfoNCE (Equation 3): a query's only positive is the key of its own state."""
-    return F.cross_entropy(queries @ keys.T, torch.arange(len(keys), device=keys.device))
-
-
 def unbiased_sample(size: Tensor, batch_size: int) -> Tensor:
-    """Unbiased Sampling: the newest N of 2N uniform draws from 0 (the oldest) to `size` - 1."""
+    """Unbiased Sampling: the newest N of 2N uniform draws from 0 (the oldest step) to `size` - 1."""
     draws = torch.rand(2 * batch_size, dtype=torch.float64, device=size.device) * size
     return draws.long().topk(batch_size).values
-
-
-def adat_batch(replay: "Replay", n: int, unbiased: bool) -> tuple[Tensor, Tensor]:
-    """States and the actions taken in them, drawn by age and with no regard to priority."""
-    counts = (replay.priorities > 0).cumsum(0)  # of the steps up to each slot
-    size, wrapped = counts[-1], counts.gather(0, replay.newest)  # in a ring, the oldest step follows the newest
-    positions = unbiased_sample(size, n) if unbiased else (torch.rand(n, device=size.device) * size).long()
-    slots = torch.searchsorted(counts, (wrapped + positions) % size + 1)
-    return replay.observations(slots), replay.actions[slots]
 
 
 # ---- Rainbow ----
@@ -172,13 +157,10 @@ ATOMS = 51
 
 
 def project_distribution(next_probs: Tensor, returns: Tensor, discounts: Tensor, support: Tensor) -> Tensor:
-    """The distribution [N, Z] of return + discount * z, moved back onto the atoms z (Bellemare et al. 2017)."""
+    """The distribution [N, Z] of return + discount * z, moved back onto the atoms (Bellemare et al. 2017)."""
     moved = (returns[:, None] + discounts[:, None] * support).clamp(support[0], support[-1])  # Tz, [N, Z]
-    position = (moved - support[0]) / (support[-1] - support[0]) * (len(support) - 1)  # in atoms
-    below = position.long().clamp(0, len(support) - 2)
-    upper_share = position - below  # each Tz splits its mass between its two neighbours, by nearness
-    projected = torch.zeros_like(next_probs).scatter_add(1, below, next_probs * (1 - upper_share))
-    return projected.scatter_add(1, below + 1, next_probs * upper_share)
+    distances = (moved[:, :, None] - support).abs() / (support[1] - support[0])  # in atoms, [N, Z, Z]
+    return (next_probs[:, :, None] * (1 - distances).relu()).sum(1)  # each Tz's two neighbours share its mass
 
 
 class Encoder(nn.Module):
@@ -191,37 +173,38 @@ class Encoder(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         x = F.pad(obs, [0, self.reach - obs.shape[3], 0, self.reach - obs.shape[2]])  # cuts, or adds black
-        x = x.contiguous(memory_format=torch.channels_last) / 255  # the fastest layout
-        return self.conv2(self.conv1(x).relu_()).relu_().flatten(1)
+        x = x.contiguous(memory_format=torch.channels_last).float()  # the fastest layout
+        x = F.conv2d(x, self.conv1.weight / 255, self.conv1.bias, stride=5)  # cheaper than dividing pixels
+        return self.conv2(x.relu_()).relu_().flatten(1)
 
 
 class NoisyLinear(nn.Module):
-    """A linear layer with learnt, factorised noise on its weights (Fortunato et al. 2018); none in eval mode."""
+    """A linear layer with learnt, factorised noise (Fortunato et al. 2018), which is off in eval mode."""
 
     def __init__(self, inputs: int, outputs: int, sigma0: float = 0.1) -> None:
         super().__init__()
         self.mean = nn.Linear(inputs, outputs)
-        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma0 / math.sqrt(inputs)))
-        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma0 / math.sqrt(inputs)))
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma0 / inputs**0.5))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma0 / inputs**0.5))
         self.noise_in = nn.Buffer(torch.zeros(inputs), persistent=False)
         self.noise_out = nn.Buffer(torch.zeros(outputs), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return self.mean(x)
-        weight = torch.addcmul(self.mean.weight, self.weight_sigma, torch.outer(self.noise_out, self.noise_in))
+        weight = self.mean.weight.addcmul(self.weight_sigma, self.noise_out.outer(self.noise_in))
         return F.linear(x, weight, self.mean.bias + self.bias_sigma * self.noise_out)
 
 
 class QNetwork(nn.Module):
     """For each action, log-probabilities of the returns in `support`: [N, C, H, W] -> [N, A, Z]."""
 
-    def __init__(self, encoder: Encoder, num_actions: int) -> None:
+    def __init__(self, encoder: Encoder, num_actions: int, v_min: float, v_max: float) -> None:
         super().__init__()
         self.encoder, d = encoder, encoder.features
         self.value = nn.Sequential(NoisyLinear(d, 256), nn.ReLU(), NoisyLinear(256, ATOMS))
         self.advantage = nn.Sequential(NoisyLinear(d, 256), nn.ReLU(), NoisyLinear(256, num_actions * ATOMS))
-        self.support = nn.Buffer(torch.linspace(-10, 10, ATOMS), persistent=False)
+        self.support = nn.Buffer(torch.linspace(v_min, v_max, ATOMS), persistent=False)
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.encoder(obs)
@@ -238,36 +221,42 @@ class QNetwork(nn.Module):
 
 
 class Replay(nn.Module):
-    """Prioritised n-step replay (Schaul et al. 2016): a ring of slots, each a frame and the step taken from it.
+    """Prioritised n-step replay (Schaul et al. 2016): a ring of slots, each a frame and the step from it."""
 
-    A slot of priority 0 is never drawn: an episode's last frame, or a step that still waits for its n rewards.
-    So a run fills at most two slots a step.
-    """
-
-    def __init__(self, args: Args, obs_shape: Any) -> None:
+    def __init__(self, size: int, obs_shape: Any, n_step: int, gamma: float) -> None:
         super().__init__()
-        self.args, (channels, h, w) = args, obs_shape
-        self.capacity = size = min(args.buffer_size, 2 * args.total_timesteps) + args.n_step + STACK
-        self.frames = nn.Buffer(torch.zeros(size, channels // STACK, h, w, dtype=torch.uint8))
+        self.n_step, self.gamma = n_step, gamma
+        self.capacity = size = size + n_step + STACK
+        self.frames = nn.Buffer(torch.zeros(size, obs_shape[0] // STACK, *obs_shape[1:], dtype=torch.uint8))
         self.ages = nn.Buffer(torch.zeros(size, dtype=torch.long))  # earlier frames of the same episode
         self.actions = nn.Buffer(torch.zeros(size, dtype=torch.long))
-        self.returns = nn.Buffer(torch.zeros(size))  # of the next n steps, or fewer if the life or episode ends
+        self.returns = nn.Buffer(torch.zeros(size))  # of the next n steps, or fewer if the life ends
         self.discounts = nn.Buffer(torch.zeros(size))  # of the bootstrap after those
         self.next_slots = nn.Buffer(torch.zeros(size, dtype=torch.long))  # to bootstrap from
-        self.priorities = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.priorities = nn.Buffer(torch.zeros(size, dtype=torch.float64))  # 0 until a step has its return
         self.max_priority = nn.Buffer(torch.ones((), dtype=torch.float64))
         self.newest = nn.Buffer(torch.zeros(1, dtype=torch.long))  # `slot`, where a GPU can read it
         self.slot, self.waiting = -1, list[float]()  # the newest frame's; the rewards of the steps that wait
 
     def start_episode(self, obs: Tensor) -> None:
-        self.release(keep=0, terminal=False)  # a time limit keeps the bootstrap
+        self.finish_steps(keep=0, terminal=False)  # a time limit keeps the bootstrap
         self.add_frame(obs, age=0)
 
     def add(self, action: int, reward: float, next_obs: Tensor, terminal: bool) -> None:
         self.actions[self.slot].fill_(action)  # unlike an assignment, this does not wait for a GPU
-        self.waiting.append(min(max(reward, -1.0), 1.0))  # learning sees clipped rewards
+        self.waiting.append(reward)
         self.add_frame(next_obs, age=self.ages[self.slot] + 1)
-        self.release(keep=0 if terminal else self.args.n_step - 1, terminal=terminal)
+        self.finish_steps(keep=0 if terminal else self.n_step - 1, terminal=terminal)
+
+    def finish_steps(self, keep: int, terminal: bool) -> None:
+        """Give all waiting steps but the last `keep` their n-step return, and the highest priority so far."""
+        while (n := len(self.waiting)) > keep:
+            slot = self.slot - n
+            self.returns[slot].fill_(sum(self.gamma**k * reward for k, reward in enumerate(self.waiting)))
+            self.discounts[slot].fill_(0 if terminal else self.gamma**n)
+            self.next_slots[slot].fill_(self.slot)
+            self.priorities[slot] = self.max_priority
+            self.waiting.pop(0)
 
     def add_frame(self, obs: Tensor, age: Tensor | int) -> None:
         self.slot = (self.slot + 1) % self.capacity
@@ -276,163 +265,92 @@ class Replay(nn.Module):
         self.newest.fill_(self.slot)
         self.priorities[(self.slot + STACK - 1) % self.capacity].fill_(0)  # its stack has just lost a frame
 
-    def release(self, keep: int, terminal: bool) -> None:
-        """Give all waiting steps but the last `keep` their returns, and the highest priority so far."""
-        while (n := len(self.waiting)) > keep:
-            slot = self.slot - n
-            self.returns[slot].fill_(sum(self.args.gamma**k * reward for k, reward in enumerate(self.waiting)))
-            self.discounts[slot].fill_(0 if terminal else self.args.gamma**n)
-            self.next_slots[slot].fill_(self.slot)
-            self.priorities[slot] = self.max_priority
-            self.waiting.pop(0)
-
     def observations(self, slots: Tensor) -> Tensor:
-        """The stack that ends at each slot, [N, C, H, W]. An episode's first frame stands in for earlier ones."""
+        """The stack that ends at each slot, [N, C, H, W]. An episode's first frame fills in for earlier."""
         back = torch.arange(STACK - 1, -1, -1, device=slots.device).minimum(self.ages[slots, None])
         frames = self.frames.index_select(0, (slots[:, None] - back).flatten() % self.capacity)
         return frames.view(len(slots), -1, *frames.shape[2:])
 
-    def sample(self, beta: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, n: int, beta: Tensor) -> tuple:
         """A slot from each of N equal parts of the total priority, and its importance weight."""
-        n, cumulative = self.args.batch_size, self.priorities.cumsum(0)
-        draws = (torch.arange(n, device=beta.device) + torch.rand(n, dtype=torch.float64, device=beta.device)) / n
-        slots = torch.searchsorted(cumulative, draws.clamp(1e-15, 1) * cumulative[-1])
+        cumulative = self.priorities.cumsum(0)
+        draws = torch.arange(n, device=beta.device) + torch.rand(n, dtype=torch.float64, device=beta.device)
+        slots = torch.searchsorted(cumulative, (draws / n).clamp(1e-15, 1) * cumulative[-1])
         weights = self.priorities[slots] ** -beta  # w = (size * P)^-beta, whose constants cancel below
         return slots, (weights / weights.max()).float()
 
-    def set_priorities(self, slots: Tensor, td_losses: Tensor) -> None:
-        priorities = td_losses.nan_to_num().double().clamp(min=1e-12) ** self.args.priority_exponent
+    def sample_by_age(self, n: int, unbiased: bool) -> Tensor:
+        """Slots for ADAT, drawn with no regard to priority."""
+        counts = (self.priorities > 0).cumsum(0)  # of the steps up to each slot
+        size, wrapped = counts[-1], counts[self.newest]  # in a ring, the oldest step follows the newest
+        ranks = unbiased_sample(size, n) if unbiased else (torch.rand(n, device=size.device) * size).long()
+        return torch.searchsorted(counts, (wrapped + ranks) % size + 1)
+
+    def set_priorities(self, slots: Tensor, td_losses: Tensor, exponent: float) -> None:
+        priorities = td_losses.nan_to_num().double().clamp(min=1e-12) ** exponent
         self.priorities[slots] = priorities
         self.max_priority.clamp_(min=priorities.max())
 
-    def get_extra_state(self) -> tuple[int, list[float]]:
+    def get_extra_state(self) -> tuple:
         return self.slot, self.waiting
 
-    def set_extra_state(self, state: tuple[int, list[float]]) -> None:
+    def set_extra_state(self, state: tuple) -> None:
         self.slot, self.waiting = state
 
 
 # ---- Environment ----
-
-AFFIXES = "^ale_py|^ale/|noframeskip|deterministic"  # that people write round a game's name
-
-
-def benchmark_envs() -> list[str]:
-    import ale_py
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return [spec.kwargs["game"] for spec in gym.registry.values() if spec.namespace == "ALE"]
+def find_game(name: str) -> str | None:
+    """The game that is meant by ms_pacman, MsPacman, ALE/MsPacman-v5 or MsPacmanNoFrameskip-v4, if any."""
+    import_module("ale_py")  # registers the games
+    games = {s.name.lower(): s.kwargs["game"] for s in gym.registry.values() if s.namespace == "ALE"}
+    return games.get(re.sub(r".*ale/|noframeskip|-v[45]$|[\W_]", "", name.lower()))
 
 
-def make_env(args: Args, purpose: str) -> "Episodes":
-    """Atari 100k's protocol: 4 frames a step, 1 to 30 no-ops, grey 84x84 frames, at most 108k frames a game."""
-    if is_own(args.env):
-        env = make_own_env(args.env, gym.spaces.Discrete)
-    else:
-        name, sticky = args.env.title().replace("_", ""), 0.25 if args.sticky_actions else 0.0
-        options: Any = {"frameskip": 1, "repeat_action_probability": sticky, "max_num_frames_per_episode": 0}
-        env = gym.make(f"ale_py:ALE/{name}-v5", obs_type="grayscale", **options)
-        can_wait = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-        env = gym.wrappers.TimeLimit(gym.wrappers.AtariPreprocessing(env, 30 if can_wait else 0), 27_000)
-    border = 4 if args.whole_frame or is_own(args.env) else 0  # so that no shift pushes a pixel out of sight
-    return Episodes(fit_frames(env, 84, border), STACK, args.seed, purpose)
+def make_own_env(name: str) -> Any:
+    sys.path.insert(0, "")  # so that `module:Id-v0` finds a module in the working directory
+    try:
+        env: Any = gym.make(name)
+    except (gym.error.Error, ModuleNotFoundError) as error:
+        raise RunError(f"--env {name} is no Atari game, and Gymnasium cannot make it: {error}") from error
+    shape, actions = env.observation_space.shape or (), env.action_space
+    is_image = len(shape) in (2, 3) and env.observation_space == spaces.Box(0, 255, shape, np.uint8)
+    require(is_image and shape[2:] <= shape, f"{name} observes no [H, W, C] of 0..255. See examples/envs.py")
+    require(isinstance(actions, spaces.Discrete), f"{name}'s actions are not Discrete. Try rqdia_drq_dmc.py")
+    env = wrappers.TransformAction(env, lambda action: action + actions.start, spaces.Discrete(actions.n))
+    return wrappers.TimeLimit(env, env.spec.max_episode_steps or 27_000)
 
 
-def lives(env: Any) -> int:
-    return env.unwrapped.ale.lives() if hasattr(env.unwrapped, "ale") else 0
-
-
-def make_own_env(name: str, actions: type, repeat: int = 1) -> gym.Env:
-    """Any Gymnasium environment with this kind of actions, seen through its rendering if it gives no image."""
-    env: Any = gym.make(name)
-    advice = "rqdia_drq_dmc.py takes a Box, and adat_rainbow.py and the other two take Discrete"
-    require(isinstance(env.action_space, actions), f"{name} has {type(env.action_space).__name__} actions. {advice}")
-    space = env.observation_space
-    limits = isinstance(space, gym.spaces.Box) and len(space.shape) in (2, 3) and (space.low.min(), space.high.max())
-    if not (image := limits in [(0, 1), (0, 255)]):
-        advice = "Observe a Box [H, W] or [H, W, C] of 0..255 or 0..1, or list rgb_array in metadata['render_modes']"
-        require("rgb_array" in env.metadata.get("render_modes", []), f"{name} gives no image. {advice}")
-        env.close()
-        env = gym.make(name, render_mode="rgb_array")
-        env.reset(seed=0)
-        env.render()  # MuJoCo places its camera now, and so not after an unseeded reset
-    if start := getattr(env.action_space, "start", 0):
-        env = gym.wrappers.TransformAction(env, lambda a: a + start, gym.spaces.Discrete(env.action_space.n))
-    env = gym.wrappers.RepeatAction(env, repeat)
-    return env if image else gym.wrappers.AddRenderObservation(env)
-
-
-def fit_frames(env: Any, size: int, border: int) -> gym.Env:
-    """Turn images of any size and layout into square frames [C, H, W] of 0..255, with a black border."""
-    white = env.observation_space.high
-    scale = 255 / float(white.max())
+def stack_frames(env: Any, count: int, size: int, border: int = 0) -> Any:
+    """Observe the last `count` images as one [C, H, W], each resized to `size` and given a black border."""
 
     def fit(image: np.ndarray) -> np.ndarray:
-        x = torch.tensor(np.atleast_3d(image).astype(np.float32)) * scale
-        require(x.min() >= 0 and x.max() <= 255, "an image lies outside the bounds of its observation_space")
-        x = x.permute(2, 0, 1) if x.shape[2] <= max(x.shape[0], 4) else x  # unless channels come first already
+        x = torch.from_numpy(np.atleast_3d(image).astype(np.float32)).movedim(2, 0)
         return F.pad(F.adaptive_avg_pool2d(x, size), [border] * 4).round().byte().numpy()
 
-    return gym.wrappers.TransformObservation(env, fit, gym.spaces.Box(0, 255, fit(white).shape, np.uint8))
+    channels, h, w = shape = fit(env.observation_space.high).shape
+    env = wrappers.TransformObservation(env, fit, spaces.Box(0, 255, shape, np.uint8))
+    return wrappers.ReshapeObservation(wrappers.FrameStackObservation(env, count), (count * channels, h, w))
 
 
-class Episodes(gym.Wrapper):
-    """Stacks frames, seeds each episode and records its actions. Playing them again resumes the episode."""
-
-    action_space: Any
-
-    def __init__(self, env: Any, stack: int, seed: int, purpose: str) -> None:
-        channels, h, w = env.observation_space.shape
-        env = gym.wrappers.FrameStackObservation(env, stack)
-        super().__init__(gym.wrappers.ReshapeObservation(env, (stack * channels, h, w)))
-        self.entropy, self.episode = [seed, *purpose.encode()], -1  # no two runs or purposes share seeds
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
-        self.episode += 1
-        rng = np.random.default_rng([*self.entropy, *f" {self.episode}".encode()])
-        self.seed, self.actions, self.score = int(rng.integers(2**31) if seed is None else seed), list[Any](), 0.0
-        self.obs, info = self.env.reset(seed=self.seed, options=options)
-        return self.obs, info
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        self.obs, reward, terminated, truncated, info = self.env.step(action)
-        self.actions.append(action)
-        self.score += float(reward)
-        return self.obs, float(reward), terminated, truncated, info
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(episode=self.episode, seed=self.seed, actions=self.actions, obs=torch.tensor(self.obs))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.episode = state["episode"] - 1
-        self.reset(seed=state["seed"])
-        ended = any(terminated or truncated for _, _, terminated, truncated, _ in map(self.step, state["actions"]))
-        if ended or not np.array_equal(self.obs, state["obs"].numpy()):
-            warnings.warn("the episode cannot be replayed from its seed, so a new one begins", stacklevel=2)
-            self.reset()
+def make_env(args: Args) -> Any:
+    """Atari 100k's protocol: 4 frames a step, 1 to 30 no-ops, grey 84x84 frames, at most 108k a game."""
+    if not (game := find_game(args.env)):  # the border keeps every pixel in sight under augmentation
+        return stack_frames(make_own_env(args.env), STACK, 84, border=4)
+    options = dict(obs_type="grayscale", frameskip=1, repeat_action_probability=0.25 * args.sticky_actions)
+    env = import_module("ale_py").AtariEnv(game, **options)
+    env = wrappers.AtariPreprocessing(env, noop_max=30 if "NOOP" in env.get_action_meanings() else 0)
+    env = wrappers.TimeLimit(env, 27_000)
+    return stack_frames(env, STACK, 84, 4) if args.whole_frame else wrappers.FrameStackObservation(env, STACK)
 
 
 # ---- Agent and training ----
-
-
-def adat_diagnostics(queries: Tensor, keys: Tensor, actions: Tensor) -> dict[str, Tensor]:
-    """ADAT's loss over pairs of different samples, and the least that it could be without looking at them."""
-    same_action, n = (actions[:, None] == actions[None, :]).float(), len(actions)
-    losses = F.binary_cross_entropy_with_logits(queries @ keys.T, same_action, reduction="none")
-    rate = (same_action.sum() - n) / (n * n - n)
-    return {
-        "adat_off_diagonal": (losses.sum() - losses.diagonal().sum()) / (n * n - n),
-        "adat_base_rate_entropy": torch.special.entr(rate) + torch.special.entr(1 - rate),
-    }
-
-
 class Agent(nn.Module):
     def __init__(self, args: Args, obs_shape: Any, num_actions: int, device: torch.device) -> None:
         super().__init__()
         self.args, self.device = args, device
-        whole = args.whole_frame or is_own(args.env) or args.translate_rl
-        encoder = Encoder(obs_shape[0], reach=100 if whole else 75)  # 100 holds any augmented frame
-        self.online = QNetwork(encoder, num_actions)
+        reach = 100 if obs_shape[-1] > 84 or args.translate_rl else 75  # 100 holds any augmented frame
+        encoder = Encoder(obs_shape[0], reach)
+        self.online = QNetwork(encoder, num_actions, args.v_min, args.v_max)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         if args.aux != "none":  # the projection g of Algorithm 1 follows the Q-network's own encoder
             self.contrast = Contrast(nn.Sequential(encoder, nn.Linear(encoder.features, 128)), 128)
@@ -441,19 +359,17 @@ class Agent(nn.Module):
         adam = partial(torch.optim.Adam, fused=True, capturable=args.cudagraphs)
         self.optimizer = adam(self.trained, args.learning_rate, eps=1.5e-4)
 
-    def q_values(self, obs: Tensor) -> Tensor:
-        obs = F.pad(obs, [4] * 4) if self.args.translate_rl else obs  # the middle one of the translations
-        return self.online.q_values(self.online(obs))
-
-    @torch.no_grad()
+    @torch.no_grad
     def act(self, obs: Tensor) -> Tensor:
         """The greedy actions. In training, new noise at every step is all the exploration there is."""
         if self.training:
             self.online.redraw_noise()
-        return self.q_values(obs).argmax(1)
+        obs = F.pad(obs, [4] * 4) if self.args.translate_rl else obs  # the middle one of the translations
+        return self.online.q_values(self.online(obs)).argmax(1)
 
     def update(self, replay: Replay, beta: Tensor) -> dict[str, Tensor]:
-        args, (slots, weights) = self.args, replay.sample(beta)
+        args = self.args
+        slots, weights = replay.sample(args.batch_size, beta)
         obs, next_obs = replay.observations(slots), replay.observations(replay.next_slots[slots])
         if args.translate_rl:
             obs, next_obs = random_translate(obs), random_translate(next_obs)
@@ -466,17 +382,18 @@ class Agent(nn.Module):
             returns, discounts = replay.returns[slots], replay.discounts[slots]
             targets = project_distribution(next_probs, returns, discounts, self.online.support)
 
-        log_probs = self.online(obs)
-        taken = log_probs[rows, replay.actions[slots]]  # [N, Z]
+        taken = self.online(obs)[rows, replay.actions[slots]]  # log-probabilities [N, Z]
         td_losses = -(targets * taken).sum(1)  # cross-entropy
         loss = (weights * td_losses).mean()
         logs = {"td_loss": td_losses.mean(), "q_values": self.online.q_values(taken).mean()}
 
         if args.aux != "none":
-            states, actions = adat_batch(replay, args.batch_size, args.unbiased_sampling)
-            queries, keys = self.contrast(states)
-            logs["aux_loss"] = adat_loss(queries, keys, actions) if args.aux == "adat" else curl_loss(queries, keys)
-            logs |= adat_diagnostics(queries, keys, actions) if args.aux == "adat" else {}
+            aux_slots = replay.sample_by_age(args.batch_size, args.unbiased_sampling)
+            queries, keys = self.contrast(replay.observations(aux_slots))
+            if args.aux == "adat":
+                logs["aux_loss"] = adat_loss(queries, keys, replay.actions[aux_slots])
+            else:  # CURL's InfoNCE (Equation 3): a query's only positive is the key of its own state
+                logs["aux_loss"] = F.cross_entropy(queries @ keys.T, rows)
             loss = loss + args.aux_coef * logs["aux_loss"]
 
         self.optimizer.zero_grad()
@@ -485,307 +402,199 @@ class Agent(nn.Module):
         self.optimizer.step()
         if args.aux != "none":
             self.contrast.update_keys(args.key_tau)
-        replay.set_priorities(slots, td_losses.detach())
+        replay.set_priorities(slots, td_losses.detach(), args.priority_exponent)
         return {name: value.detach() for name, value in logs.items()}
 
 
-def evaluate(agent: Agent, args: Args, on_step: Callable[[Episodes], Any]) -> dict[str, list[float]]:
+def reseed(purpose: str) -> int:
+    """Seed torch, NumPy and Python from this text alone, and return a seed for an episode."""
+    seed = random.Random(purpose).getrandbits(31)
+    for set_seed in (torch.manual_seed, np.random.seed, random.seed):
+        set_seed(seed)
+    return seed
+
+
+@contextmanager
+def own_randomness(purpose: str) -> Iterator:
+    """Seed what happens inside, and leave the caller's random numbers as they were."""
+    with torch.random.fork_rng([0] if torch.cuda.is_initialized() else []), ExitStack() as undo:
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        reseed(purpose)
+        yield
+
+
+def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
     """Raw scores of whole games. One action in a thousand is random, which gets a stuck game going again."""
-    rng, returns = np.random.default_rng(args.seed), []
-    with make_env(args, "evaluate") as env:
-        for _ in range(args.eval_episodes):
-            obs, done = env.reset()[0], False
-            while not done:
-                on_step(env)
+    returns = [0.0] * args.eval_episodes
+    with own_randomness(f"evaluate {args.seed}"), make_env(args) as env:
+        for episode in trange(args.eval_episodes, desc="Evaluating", leave=False):
+            obs, _ = env.reset(seed=reseed(f"evaluate {args.seed} {episode}"))
+            terminated = truncated = False
+            while not (terminated or truncated):
                 greedy = agent.act(torch.as_tensor(obs[None], device=agent.device))
-                action = rng.integers(env.action_space.n) if rng.random() < 0.001 else greedy
-                obs, _, terminated, truncated, _ = env.step(int(action))
-                done = terminated or truncated
-            returns.append(env.score)
+                action = random.randrange(env.action_space.n) if random.random() < 0.001 else int(greedy)
+                obs, reward, terminated, truncated, _ = env.step(action)
+                returns[episode] += float(reward)
     return {"returns": returns}
 
 
 def train(args: Args) -> float:
-    """Train, or continue the run with these settings, and return its score."""
-    with Run(args) as run:
-        env = run.enter_context(make_env(run.args, "train"))
-        args, device, obs_shape = run.args, run.device, env.reset()[0].shape
-        agent = Agent(args, obs_shape, int(env.action_space.n), device)
-        replay = Replay(args, obs_shape).to(device)
-        act, update = run.graphed(agent.act), run.graphed(partial(agent.update, replay))
-        if (score := run.resume(dict(agent=agent, optimizer=agent.optimizer, replay=replay, env=env))) is not None:
+    """Train, and return the last evaluation's mean."""
+    require(args.v_min < args.v_max, "--v-min must be below --v-max")
+    args = Args(**dict(vars(args), env=find_game(args.env) or args.env))  # type: ignore
+    device = torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
+    with own_randomness(f"weights {args.seed}"), make_env(args) as env, Run() as run:
+        agent = Agent(args, env.observation_space.shape, env.action_space.n, device)
+        size = min(args.buffer_size, 2 * args.total_timesteps)  # a step fills two slots at most
+        replay = Replay(size, env.observation_space.shape, args.n_step, args.gamma).to(device)
+        act, update = agent.act, partial(agent.update, replay)
+        if args.cudagraphs and device.type == "cuda":  # a replay runs no Python: only tensors may change
+            act, update = (import_module("tensordict.nn").CudaGraphModule(f, warmup=3) for f in (act, update))
+        if (score := run.open(args, agent=agent, optimizer=agent.optimizer, replay=replay)) is not None:
             return score
-        if args.total_timesteps < args.learning_starts:
-            warnings.warn("the budget ends before --learning-starts, so nothing will be learnt", stacklevel=2)
 
-        obs = torch.as_tensor(env.obs, device=device)
+        done, game = True, find_game(args.env)
         for step in range(run.step + 1, args.total_timesteps + 1):
-            if run.step % args.eval_frequency == 0:
-                run.evaluate(agent)  # as it is after the step before
-
-            if not env.actions:  # an episode's first step
+            if done:  # between episodes, a checkpoint needs no simulator's or generator's state
+                run.checkpoint(step - 1)
+                next_obs, info = env.reset(seed=reseed(f"train {args.seed} {step}"))
+                obs, rewards = torch.as_tensor(next_obs, device=device), []
                 replay.start_episode(obs)
-            action, lives_before = int(act(obs[None])), lives(env)
-            next_obs, reward, terminated, truncated, _ = env.step(action)
-            obs = torch.as_tensor(next_obs, device=device)
-            replay.add(action, reward, obs, terminal=terminated or lives(env) < lives_before)
-            if terminated or truncated:
-                run.log(step, "charts", episodic_return=env.score, episodic_length=len(env.actions))
-                obs = torch.as_tensor(env.reset()[0], device=device)
 
-            if step >= max(args.learning_starts, args.n_step):
-                beta = np.interp(step, [args.learning_starts, args.total_timesteps], [args.priority_beta, 1]).item()
-                losses = update(torch.full((), beta, device=device))
+            action = int(act(obs[None]))
+            if step >= args.learning_starts and step > args.n_step:  # a GPU does this while the game steps
+                beta = np.interp(step, [args.learning_starts, args.total_timesteps], [args.priority_beta, 1])
+                losses = update(torch.full((), beta.item(), device=device))
                 if step % 100 == 0:
                     run.log(step, "losses", **losses)
             if step % args.target_network_frequency == 0:
                 agent.target.load_state_dict(agent.online.state_dict())
-            run.end_step(step)  # saves or stops if that is due, and seeds torch for the next step
 
-        run.evaluate(agent)
-        return run.finish(agent)
+            lives = info.get("lives", 0)
+            next_obs, reward, terminated, truncated, info = env.step(action)
+            obs = torch.as_tensor(next_obs, device=device)
+            rewards.append(reward)
+            reward = float(np.sign(reward) if game else reward)  # Atari's protocol clips them for learning
+            replay.add(action, reward, obs, terminal=terminated or info.get("lives", 0) < lives)
+            run.bar.update()
+            if done := terminated or truncated:
+                run.log_episode(step, sum(rewards), len(rewards))
+                values = list(accumulate(rewards[::-1], lambda later, now: now + args.gamma * later))
+                inside = game or args.v_min <= min(values) <= max(values) <= args.v_max  # or atoms clip them
+                require(inside, f"widen --v-min, --v-max: returns reach {min(values):g} to {max(values):g}")
+
+            if step % args.eval_frequency == 0 and step < args.total_timesteps:
+                run.log_evaluation(step, evaluate(agent.eval(), args))
+                agent.train()
+        return run.finish(args.total_timesteps, evaluate(agent.eval(), args))
 
 
-# ---- Plumbing, the same in all four scripts: nothing below is about the algorithm ----
+# ---- The run folder, the same in all four scripts. After any stop, a run can go on from its checkpoint ----
 
-FORMAT = 2  # of the files in a run folder
 SOURCE = Path(__file__).read_text("utf-8")  # read now, since the file may be edited while it runs
-CHECKPOINT_SECONDS = 300
-
-
-class RunError(Exception):
-    """A fault that the user can mend."""
-
-
-def require(condition: object, message: str, kind: type[Exception] = RunError) -> None:
-    if not condition:
-        raise kind(message)
-
-
-def check_flags(args: Args, names: str, low: float, high: float = math.inf) -> None:
-    for name in names.split():
-        value, flag = getattr(args, name), "--" + name.replace("_", "-")
-        valid = value is None or (low <= value <= high and value < math.inf)
-        require(valid, f"{flag} must be from {low} to {high}, not {value}")
-
-
-def is_own(name: str) -> bool:
-    """Whether this is the Gymnasium id of an environment from outside the benchmark."""
-    return ":" in name or (name in gym.registry and "ale_py" not in str(gym.spec(name).entry_point))
-
-
-def find_env(typed: str) -> str:
-    """The environment that was meant, whatever the case and the punctuation."""
-    module, _, name = typed.strip().rpartition(":")
-    if module and not re.fullmatch(AFFIXES, module):
-        sys.path.insert(0, os.getcwd())
-        return import_module(module.removesuffix(".py").replace("/", ".").strip(".")).__name__ + ":" + name
-    if is_own(name := {each.lower(): each for each in gym.registry}.get(name.lower(), name)):
-        return name
-    simplify = partial(re.sub, AFFIXES + r"|-v\d$|[\W_]", "")
-    known, key = {simplify(each): each for each in benchmark_envs()}, simplify(name.lower())
-    nearest = ", ".join(get_close_matches(name, [*known.values(), *filter(is_own, gym.registry)], cutoff=0))
-    require(key in known, f"--env {typed!r} is unknown. Near it: {nearest}. For a package's ids, write package:Id-v0")
-    return known[key]
-
-
-def digest(value: object) -> str:
-    return sha256(json.dumps(value).encode()).hexdigest()[:8]
-
-
-def read(path: Path) -> dict[str, Any]:
-    with suppress(Exception):
-        if path.suffix == ".json":
-            found = json.loads(path.read_bytes())
-        elif ZipFile(path).testzip() is None:  # torch does not verify checksums
-            found = torch.load(path, weights_only=True, mmap=True)
-        if found.keys() >= {"format", "script", "args"}:
-            return found
-    raise RunError(f"{path} is damaged, or not from this program. Move its whole folder away")
-
-
-def write(path: Path, content: dict[str, Any]) -> None:
-    """All or nothing: a kill or a full disk leaves the file as it was."""
-    try:
-        with (temporary := path.with_suffix(".tmp")).open("wb") as file:
-            if path.suffix == ".json":
-                file.write(json.dumps(content).encode() + b"\n")
-            else:
-                torch.save(tree_map_only(Tensor, lambda x: x.cpu(), content), file)
-            file.flush()
-            os.fsync(file)
-        temporary.replace(path)
-    except (OSError, RuntimeError) as error:
-        temporary.unlink(missing_ok=True)
-        raise RunError(f"cannot write {path}. Is the disk full? ({error.__context__ or error})") from error
+CODE = sha256(json.dumps(SOURCE).encode()).hexdigest()[:8]
+NOT_SETTINGS = {"run_dir", "allow_edits", "checkpoint_seconds", "track", "cuda", "cudagraphs"}
+settings = partial(TypeAdapter(Args).dump_python, mode="json", exclude=NOT_SETTINGS)
+load = partial(torch.load, map_location="cpu", weights_only=True, mmap=True)
+bytes(30_000_000)  # once so large a block is freed, glibc reuses tensors' memory, which is much faster
 
 
 class Run(ExitStack):
-    """A run's folder, which belongs to its settings and its code. `with` lets go of lock, logs and signals."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.args = args = replace(args, env=find_env(args.env))
-        for name, kind in Args.__annotations__.items():  # NumPy's numbers, 1e5 and the like become plain ones
-            value = value.item() if hasattr(value := getattr(args, name), "item") else value
-            setattr(args, name, kind(value) if kind in (int, float) and value % 1 == 0 else value)
-            require(get_origin(kind) is not Literal or value in get_args(kind), f"{name} must be {kind}")
-        settings, defaults = json.loads(json.dumps([vars(args), vars(Args())], default=str))
-        for name in ("run_dir", "allow_edits", "track", "cuda", "cudagraphs"):
-            del settings[name], defaults[name]
-        changed = sorted((k, v) for k, v in settings.items() if v != defaults[k] or k == "exp_name")
-        self.prefix = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name[:48]}__{args.seed}__")
-        self.folder = Path(args.run_dir or f"runs/{self.prefix}{digest([SCRIPT, changed])}").expanduser()
-        self.header: Any = dict(format=FORMAT, script=SCRIPT, file=Path(__file__).name, args=settings)
-        self.header |= dict(defaults=defaults, code=digest(SOURCE))
-        if ":" in args.env:  # the modules that register and that define the user's environment are code too
-            maker = gym.spec(args.env.partition(":")[2]).entry_point
-            modules = [(x if isinstance(x, str) else x.__module__).partition(":")[0] for x in (args.env, maker)]
-            self.header["code"] += "+" + digest([Path(getfile(import_module(m))).read_text("latin-1") for m in modules])
-        self.progress: Any = dict(id=os.urandom(6).hex(), trained_by=[], evaluations=[], wall_seconds=0)
-        self.step, self.device = 0, torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
-        self.stop: BaseException | None = None  # a reason to leave at the next chance
-
-    def __enter__(self) -> "Run":
-        gpus = [0] if self.device.type == "cuda" else []
-        require(not gpus or torch.cuda.is_available(), "torch cannot use the GPU: update its driver, or --no-cuda")
-        self.enter_context(torch.random.fork_rng(gpus))
-        torch.manual_seed(self.args.seed)
-        return self
-
-    def graphed(self, function: Callable) -> Callable:
-        """With --cudagraphs, record `function` once and replay it. Only tensors may change between calls."""
-        if self.args.cudagraphs and self.device.type == "cuda":
-            return import_module("tensordict.nn").CudaGraphModule(function, warmup=3)
-        return function
-
-    def stored(self) -> dict[str, Any]:
-        """The folder's result, or else its checkpoint, or nothing. What belongs to another run is refused."""
-        for path in self.folder.parent.glob(f"{self.prefix}*/settings.json"):  # named by another hash
-            require(b'"format": 1,' not in path.read_bytes(), f"format 1: run tools/migrate.py on {path.parent}")
-        paths = [self.folder / name for name in ("result.json", "checkpoint.pt", "model.pt", "settings.json")]
-        files = [read(path) for path in paths if path.exists()]
-        if found := next((file for file in files if file.keys() & {"score", "parts", "weights"}), {}):
-            require(found["format"] == FORMAT, f"format {found['format']}: run tools/migrate.py on {self.folder}")
-            ours = {"script": SCRIPT} | self.header["args"]
-            theirs = self.header["defaults"] | found | found["args"]
-            changed = ", ".join(f"{k}={theirs[k]} (now {v})" for k, v in ours.items() if theirs[k] != v)
-            refusal = "For a new run, choose another --exp-name (or --run-dir, if you gave one)"
-            require(not changed, f"{self.folder} holds a run with {changed}. {refusal}")
-            require("weights" not in found, f"{self.folder} has a model but no result. {refusal}")
-            refusal = f"{self.folder} is from other code. {refusal}. To treat it as the same: --allow-edits"
-            require(found["code"] == self.header["code"] or self.args.allow_edits, refusal)
-        return found
-
-    def resume(self, parts: dict[str, Any], note: str = "") -> float | None:
-        """Lock the folder and restore `parts` from it. Returns the score if the run is finished already."""
-        args, folder = self.args, self.folder
-        print(f"{args.method} on {args.env}, device {self.device}{note}, run folder {folder}", flush=True)
+    def open(self, args: Args, **parts: Any) -> Any:
+        """Take a new folder, or restore `parts` from --run-dir. Returns the score if that run is finished."""
+        require(not args.track or util.find_spec("wandb"), "--track needs: pip install wandb")
+        self.args, self.parts, self.saved = args, parts, time.time()
+        name = re.sub(r"[^\w.+-]", "_", f"{args.env}__{args.exp_name:.48}__{args.seed}__{self.saved:.6f}")
+        self.folder = folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.header = dict(format=3, script=SCRIPT, file=Path(__file__).name, code=CODE, args=settings(args))
+        found: Any = self.header | dict(step=0, id=str(self.saved), evaluations=[], parts={})
         try:
-            self.enter_context(filelock.FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
-        except OSError as error:  # a file system without flock gets a lock file instead
-            require(not isinstance(error, filelock.Timeout), f"another process is running in {folder}")
-            self.enter_context(filelock.SoftFileLock(folder / "running.lock", timeout=0))
-        self.parts, found = parts, self.stored()
+            self.enter_context(FileLock(path := folder / ".lock", timeout=0))
+            for name in ("model.pt", "checkpoint.pt", "result.json"):
+                if (path := folder / name).exists():
+                    saved = load(path) if ".pt" in name else json.loads(path.read_bytes())
+                    found |= saved | {"args": settings(Args()) | saved["args"]}
+        except Exception as error:
+            raise RunError(f"{path} is in use, damaged or not from this program: {error!r:.80}") from error
+        require(found["format"] in (2, 3), f"{folder} has another format. Run tools/migrate.py on it")
+        changed = {flag: value for flag, value in found["args"].items() if value != settings(args).get(flag)}
+        require(not changed, f"{folder} holds a run with {changed}")
+        require(found["code"] == CODE or args.allow_edits, f"{folder} is from other code: see --allow-edits")
         if "score" in found:
             print(f"Finished already, so nothing was trained. Score {found['score']:g}. Results: {folder}")
             return found["score"]
-        self.step, self.progress = found.get("step", 0), {k: found.get(k, v) for k, v in self.progress.items()}
-        for name, state in found.get("parts", {}).items():
-            if "param_groups" in state:  # an optimiser keeps its own options, and lets go of the mapped file
+        for name in parts.keys() & found["parts"]:
+            state = found["parts"][name]
+            if "param_groups" in state:  # an optimiser keeps its own options, and lets go of the file
                 state = parts[name].state_dict() | {"state": copy.deepcopy(state["state"])}
             parts[name].load_state_dict(state)
-        self.begin()
-        return None
 
-    def begin(self) -> None:
-        """Keep the settings and the code, open the logs, and turn signals into requests to stop."""
-        self.progress["trained_by"] = list(dict.fromkeys([*self.progress["trained_by"], self.header["code"]]))
-        write(self.folder / "settings.json", self.header)
-        (self.folder / f"script.{digest(SOURCE)}.py").write_text(SOURCE, "utf-8")
-        if self.args.track:
-            run = dict(id=self.progress["id"], name=self.folder.name, config=self.header["args"], dir=self.folder)
-            self.callback(import_module("wandb").init(**run, resume="allow", sync_tensorboard=True).finish)
-        # TensorBoard drops what an earlier process logged after its last checkpoint.
-        self.writer = self.enter_context(SummaryWriter(self.folder, purge_step=self.step and self.step + 1))
-        self.writer.add_text("hyperparameters", "    " + json.dumps(self.header["args"]), self.step)
-        self.bar = self.enter_context(tqdm(total=self.args.total_timesteps, initial=self.step, smoothing=0))
-        with suppress(ValueError):  # only the main thread can listen
-            for number in (s for s in signal.Signals if re.fullmatch("SIG(INT|TERM|HUP|USR.|XCPU)", s.name)):
-                if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):  # not under nohup
-                    before = signal.signal(number, lambda n, _: setattr(self, "stop", KeyboardInterrupt(n)))
-                    self.callback(signal.signal, number, before)
-        self.saved = time.monotonic()
-        self.end_step(self.step)
+        self.step, self.evaluations, self.recent = found["step"], found["evaluations"], np.empty(0)
+        self.header |= dict(defaults=settings(Args()), id=found["id"], evaluations=self.evaluations)
+        self.write("settings.json")
+        (folder / f"script.{CODE}.py").write_text(SOURCE, "utf-8")
+        if args.track:
+            tracked = dict(id=found["id"], name=folder.name, config=settings(args), resume="allow")
+            self.enter_context(import_module("wandb").init(**tracked, sync_tensorboard=True))
+        self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.step + 1))
+        self.writer.add_text("hyperparameters", f"    {settings(args)}")
+        print(f"{args.method} on {args.env}, device {parts['agent'].device}. To continue: --run-dir {folder}")
+        bar = tqdm(total=args.total_timesteps, initial=self.step, unit_scale=True, smoothing=0.01, miniters=0)
+        self.bar = self.enter_context(bar)
 
-    def log(self, step: int, group: str = "", **scalars: Any) -> None:
-        try:
-            self.bar.update(step - self.bar.n)
-            for name, value in scalars.items():
-                require(math.isfinite(value), f"{name} is not finite at step {step}", FloatingPointError)
-                self.writer.add_scalar(f"{group}/{name}", float(value), step)
-            if group == "losses":
-                self.writer.add_scalar("charts/SPS", (step - self.bar.initial) / self.bar.format_dict["elapsed"], step)
-        except OSError as error:  # a full disk or a closed pipe must not cost the work since the last save
-            self.stop = self.stop or error
+    def write(self, name: str, **content: Any) -> None:
+        """All or nothing: a kill or a full disk leaves the file as it was."""
+        norm = nn.utils.get_total_norm(self.parts["agent"].parameters())
+        require(norm.isfinite(), "a weight is not finite", FloatingPointError)
+        draft = self.folder / "draft.tmp"
+        if ".pt" in name:
+            torch.save(self.header | content, draft)
+        else:
+            draft.write_text(json.dumps(self.header | content))
+        draft.replace(self.folder / name)
 
-    def end_step(self, step: int, save: bool = False) -> None:
-        """Between steps all parts agree, so this is where a run saves and stops."""
-        self.step = step
-        self.log(step)
-        torch.manual_seed(hash((self.args.seed, step)))  # so a checkpoint needs no generator's state
-        if (stop := self.stop) or save or time.monotonic() - self.saved > CHECKPOINT_SECONDS:
-            finite = all(weight.isfinite().all() for weight in self.parts["agent"].parameters())
-            require(finite, f"a weight is not finite at step {step}", FloatingPointError)
-            self.progress["wall_seconds"] += time.monotonic() - self.saved
-            self.saved, parts = time.monotonic(), {name: part.state_dict() for name, part in self.parts.items()}
-            write(self.folder / "checkpoint.pt", self.header | self.progress | dict(step=step, parts=parts))
-        if stop:
-            raise stop
+    def checkpoint(self, step: int) -> None:
+        if time.time() - self.saved >= self.args.checkpoint_seconds:
+            self.write("checkpoint.pt", step=step, parts={k: v.state_dict() for k, v in self.parts.items()})
+            self.saved = time.time()
 
-    def evaluate(self, agent: Agent) -> None:
-        """Not at step 0, and once at any other, however often the run is stopped and resumed there."""
-        if self.step > max((each["step"] for each in self.progress["evaluations"]), default=0):
-            results = evaluate(agent.eval(), self.args, lambda _: self.end_step(self.step) if self.stop else None)
-            agent.train()
-            self.log(self.step, "eval", **{f"episodic_{key[:-1]}": np.mean(x) for key, x in results.items()})
-            self.progress["evaluations"].append({"step": self.step} | results)
-            self.end_step(self.step, save=True)
+    def log(self, step: int, group: str, **scalars: Any) -> None:
+        for name, value in scalars.items():
+            require(abs(value) < np.inf, f"{name} is not finite at step {step}", FloatingPointError)
+            self.writer.add_scalar(f"{group}/{name}", value, step)
 
-    def finish(self, agent: Agent) -> float:
-        """Write the model and the result, whose score is the last evaluation's mean."""
-        args, score = self.args, float(np.mean(self.progress["evaluations"][-1]["returns"]))
-        names = "torch numpy gymnasium ale-py procgen procgen-mirror dm-control mujoco".split()
-        versions = {name: each.version for name in names for each in metadata.distributions(name=name)}
-        result = dict(method=args.method, env=args.env, own_env=is_own(args.env), seed=args.seed, steps=self.step)
-        result |= dict(score=score, device=str(self.device), versions=versions | {"python": sys.version.split()[0]})
-        write(self.folder / "model.pt", self.header | {"weights": agent.state_dict()})
-        write(self.folder / "result.json", self.header | result | self.progress)
-        (self.folder / "checkpoint.pt").unlink()
-        self.bar.close()
-        print(f"Score {score:g} at step {self.step}. Results: {self.folder}")
+    def log_episode(self, step: int, score: float, length: int) -> None:
+        speed = self.bar.format_dict["rate"] or 0
+        self.log(step, "charts", episodic_return=score, episodic_length=length, SPS=speed)
+        self.recent = np.append(self.recent[-19:], score)
+        self.bar.set_postfix(recent_return=self.recent.mean(), refresh=False)
+
+    def log_evaluation(self, step: int, returns: dict) -> None:
+        self.evaluations.append({"step": step, **returns})
+        for name, each in returns.items():
+            self.log(step, "eval", **{f"episodic_{name[:-1]}": np.mean(each)})
+            tqdm.write(f"Evaluation at step {step}: mean of the {name} {np.mean(each):g}")
+
+    def finish(self, step: int, returns: dict) -> float:
+        """Write the model and the result, whose score is the mean of this last evaluation."""
+        self.log_evaluation(step, returns)
+        args, agent, score = self.args, self.parts["agent"], float(np.mean(returns["returns"]))
+        versions = {package.name: package.version for package in metadata.distributions()}
+        result = dict(method=args.method, env=args.env, seed=args.seed, steps=step, score=score)
+        self.write("model.pt", weights=agent.cpu().state_dict())
+        self.write("result.json", **result, device=str(agent.device), versions=versions)
+        (self.folder / "checkpoint.pt").unlink(missing_ok=True)
+        tqdm.write(f"Score {score:g} at step {step}. Results: {self.folder}")
         return score
 
 
-def main() -> None:
-    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which a CPU is slow on
+if __name__ == "__main__":
+    torch.set_flush_denormal(True)  # Adam's moments for idle units decay to denormals, which are slow
     warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy's remark on that
     torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which convolutions use already
     torch.backends.cudnn.benchmark = True
     try:
-        train(tyro.cli(Args))
-    except KeyboardInterrupt as stop:
-        print("Stopped. The same command continues the run.", file=sys.stderr)
-        sys.exit(128 + (stop.args or [signal.SIGINT])[0])
-    except (RunError, FloatingPointError, OSError, ModuleNotFoundError, gym.error.Error) as error:
+        train(tyro.cli(Args, description=__doc__))
+    except (RunError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
-    except (RuntimeError, MemoryError) as error:
-        if re.search("allocate memory|out of memory|bad_alloc|MemoryError", repr(error)):
-            sys.exit("error: out of memory. Lower the size of the buffer, of a batch or of the rollout")
-        if "loading state_dict" in str(error):
-            sys.exit("error: the checkpoint does not fit the edited code. For a new run, choose another --exp-name")
-        raise
-
-
-if __name__ == "__main__":
-    main()

@@ -21,7 +21,7 @@ class Catch(gym.Env):
         self.backgrounds = backgrounds
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
-        super().reset(seed=seed)  # all randomness comes from self.np_random, so a run can resume mid-episode
+        super().reset(seed=seed)  # which seeds self.np_random
         self.row, self.column, self.paddle = 0, self.np_random.integers(CELLS), CELLS // 2
         self.background = np.zeros((CELLS, CELLS), np.uint8)
         if self.backgrounds:

@@ -76,7 +76,9 @@ def train(adat: bool = False, rqdia: bool = False, steps: int = 3000, seed: int 
         if step < 200:
             continue
 
-        states, actions, rewards, next_states, terminals = torch.utils.data.default_collate(random.sample(replay, 32))
+        states, actions, rewards, next_states, terminals = torch.utils.data.default_collate(
+            random.sample(replay, 32)
+        )
         with torch.no_grad():
             targets = rewards + 0.99 * ~terminals * target_network(next_states).amax(1)
         q_values = q_network(states)

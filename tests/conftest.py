@@ -20,6 +20,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))  # module:Id and a script's copy add to it
-    torch.set_flush_denormal(False)  # a script's `main` turns it on, and hypothesis refuses to draw floats then
+    torch.set_flush_denormal(
+        False
+    )  # a script's command line turns it on, and hypothesis refuses to draw floats then
     torch.set_float32_matmul_precision("highest")
     torch.manual_seed(0)

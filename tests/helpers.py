@@ -1,8 +1,11 @@
 """Small settings and made-up experience that several test files use."""
 
 import json
+import os
 import platform
+import runpy
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,7 +25,8 @@ ROOT = Path(__file__).resolve().parents[1]
 CPU = torch.device("cpu")
 
 needs_procgen = pytest.mark.skipif(
-    sys.version_info >= (3, 13) or platform.machine() != "x86_64", reason="Procgen has no build for this platform"
+    sys.version_info >= (3, 13) or platform.machine() != "x86_64",
+    reason="Procgen has no build for this platform",
 )
 ALL_SCRIPTS = [pytest.param(ppo, marks=needs_procgen), adat, der, drq]
 
@@ -41,7 +45,12 @@ TINY = {
 
 
 CATCH = dict(
-    env="examples.catch:Catch-v0", total_timesteps=12, learning_starts=8, n_step=2, batch_size=2, eval_episodes=1
+    env="examples.catch:Catch-v0",
+    total_timesteps=12,
+    learning_starts=8,
+    n_step=2,
+    batch_size=2,
+    eval_episodes=1,
 )
 
 
@@ -92,10 +101,18 @@ def add_random_steps(script, replay, count, seed=0):
         return torch.as_tensor(rng.integers(256, size=OBS_SHAPE[script], dtype=np.uint8), device=device)
 
     if replay.slot < 0:
-        replay.start_episode(obs())
+        replay.add_frame(obs(), age=0)
     for _ in range(count):
-        action = torch.tensor(rng.uniform(-1, 1, 2), device=device).float() if script is drq else int(rng.integers(3))
-        replay.add(action, float(rng.normal()), obs(), bool(rng.random() < 0.2))
+        reward, terminal = float(rng.normal()), bool(rng.random() < 0.2)
+        if script is drq:
+            replay.add(
+                torch.tensor(rng.uniform(-1, 1, 2), device=device).float(),
+                reward,
+                obs(),
+                0.99 * (not terminal),
+            )
+        else:
+            replay.add(int(rng.integers(3)), reward, obs(), terminal)
 
 
 def learner(script, device=CPU, **changes):
@@ -110,8 +127,10 @@ def learner(script, device=CPU, **changes):
             rollout.actions[t], rollout.log_probs[t], rollout.values[t], rollout.offsets[t] = agent.act(obs)
         rollout.advantages.normal_()
         return agent, rollout
-    replay = (drq.Replay(args, shape, 2) if script is drq else script.Replay(args, shape)).to(device)
-    add_random_steps(script, replay, 12)
+    replay = (
+        drq.Replay(100, shape, 2) if script is drq else script.Replay(100, shape, args.n_step, args.gamma)
+    )
+    add_random_steps(script, replay.to(device), 12)
     return agent, replay
 
 
@@ -135,25 +154,75 @@ def spy(monkeypatch, owner, name):
 
 
 def stop_at(monkeypatch, script, step):
-    """Send SIGTERM, once, at the end of this step."""
-    end_step, stops = script.Run.end_step, [step]
+    """Save and stop, once, at the first chance from this step on."""
+    checkpoint, stops = script.Run.checkpoint, [step]
 
-    def stopping(run, now, **options):
-        if now in stops:
-            stops.clear()
-            signal.raise_signal(signal.SIGTERM)
-        end_step(run, now, **options)
+    def stopping(run, now):
+        if stops and now >= stops[0]:
+            run.saved, stops[:] = 0, []
+            checkpoint(run, now)
+            raise KeyboardInterrupt
 
-    monkeypatch.setattr(script.Run, "end_step", stopping)
+    monkeypatch.setattr(script.Run, "checkpoint", stopping)
+
+
+def command_line(monkeypatch, script, *words):
+    """Run a script, or a copy's path, as its command line does."""
+    monkeypatch.setattr(sys, "argv", ["script", *map(str, words)])
+    runpy.run_path(str(getattr(script, "__file__", script)), run_name="__main__")
+
+
+def listening():
+    """For a child: a process group of its own, which hears signals even under nohup or in the background."""
+    os.setsid()
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def edited(script, path, old="\nSCRIPT =", new="\n# An edit\nSCRIPT ="):
+    text = Path(script.__file__).read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+    return path
+
+
+def released(commit, name, path):
+    """Write a file as an earlier release had it."""
+    text = subprocess.run(["git", "show", f"{commit}:{name}"], cwd=ROOT, capture_output=True)
+    if text.returncode:
+        pytest.skip("needs git's history")
+    path.write_bytes(text.stdout)
+    return path
 
 
 def assert_gradients(module, reference, loss):
     """The gradients that `module` holds are those of `loss` for its float64 copy, and it holds no others."""
     trained = {name: p for name, p in reference.named_parameters() if p.requires_grad}
-    expected = dict(zip(trained, torch.autograd.grad(loss, list(trained.values()), allow_unused=True), strict=True))
+    expected = dict(
+        zip(trained, torch.autograd.grad(loss, list(trained.values()), allow_unused=True), strict=True)
+    )
     for name, parameter in module.named_parameters():
         if expected.get(name) is None:
             assert parameter.grad is None, name
         else:
             error = (parameter.grad - expected[name]).norm()
             assert error <= 2e-3 * expected[name].norm() + 1e-7, name
+
+
+def write_package(folder):
+    """`mygame:Grid-v0` is registered, defined and given its reward in three different files."""
+    (folder / "mygame").mkdir()
+    (folder / "mygame/__init__.py").write_text(
+        "import gymnasium\ngymnasium.register('Grid-v0', 'mygame.grid:Grid')"
+    )
+    (folder / "mygame/rules.py").write_text("REWARD = 1")
+    (folder / "mygame/grid.py").write_text(
+        "import gymnasium as gym\n"
+        "class Grid(gym.Env):\n"
+        "    observation_space, action_space = gym.spaces.Box(0, 255, (8, 8), 'uint8'), gym.spaces.Discrete(2)\n"
+        "    def reset(self, seed=None, options=None):\n"
+        "        return self.observation_space.high.copy(), {}\n"
+        "    def step(self, action):\n"
+        "        from . import rules\n"
+        "        return self.reset()[0], rules.REWARD, True, False, {}\n"
+    )

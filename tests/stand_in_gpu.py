@@ -26,7 +26,9 @@ class Gpu(torch.Tensor):
     device, is_cuda, is_cpu, is_meta = CUDA, True, False, False
 
     def __new__(cls, x):
-        self = cls._make_wrapper_subclass(cls, x.shape, x.stride(), x.storage_offset(), dtype=x.dtype, device=META)
+        self = cls._make_wrapper_subclass(
+            cls, x.shape, x.stride(), x.storage_offset(), dtype=x.dtype, device=META
+        )
         self.x = x
         return self
 
@@ -46,18 +48,11 @@ class Gpu(torch.Tensor):
     def __format__(self, spec):
         return format(self.x, spec)
 
+    def __reduce_ex__(self, protocol):
+        return self.x.__reduce_ex__(protocol)  # as if loaded with map_location="cpu"
+
     def __deepcopy__(self, memo):
         return self.detach().clone().requires_grad_(self.requires_grad)
-
-
-class GpuGenerator(Generator):
-    def __new__(cls, device="cpu"):
-        self = super().__new__(cls)
-        self.on_gpu = torch.device(device).type != "cpu"
-        return self
-
-    def __init__(self, device="cpu"):
-        pass
 
 
 def run(op, args, kwargs):
@@ -92,7 +87,9 @@ def dispatch(op, args, kwargs):
         sync("host to device")
     elif any(t.dim() for t in hosts) or (hosts and op._schema.is_mutable and hosts[0] is args[0]):
         raise RuntimeError(f"{op}: expected all tensors to be on the same device")
-    inner_args, inner_kwargs = tree_map_only(Gpu, lambda t: t.x, (args, kwargs | ({"device": CPU} if target else {})))
+    inner_args, inner_kwargs = tree_map_only(
+        Gpu, lambda t: t.x, (args, kwargs | ({"device": CPU} if target else {}))
+    )
     if op is aten._fused_adam_.default:  # CUDA's kernel insists on this, and the CPU's does not
         assert all(len({t.stride() for t in row}) == 1 for row in zip(*inner_args[:4], strict=True)), (
             "fused Adam: layouts differ"
@@ -130,11 +127,11 @@ class Devices(TorchFunctionMode):
         if fn is torch.device:
             return fn(*args, **kwargs or {})
         kwargs = {k: swap(v) for k, v in (kwargs or {}).items()}
-        drawing = kwargs.get("generator") and args and torch.is_tensor(args[0])
-        if drawing and getattr(kwargs["generator"], "on_gpu", False) != isinstance(args[0], Gpu):
-            raise RuntimeError("the generator is on another device")
         if fn is torch.Tensor.__setitem__ and isinstance(args[0], Gpu) and isinstance(args[2], int | float):
-            args = (*args[:2], torch.tensor(args[2], dtype=args[0].dtype))  # as python_variable_indexing.cpp does
+            args = (
+                *args[:2],
+                torch.tensor(args[2], dtype=args[0].dtype),
+            )  # as python_variable_indexing.cpp does
         return fn(*map(swap, args), **kwargs)
 
 
@@ -169,8 +166,8 @@ def stand_in_gpu():
     patches = {
         "torch.cuda.is_available": lambda: True,
         "torch.cuda.manual_seed_all": lambda seed: gpu.rng.manual_seed(seed + 12345),
+        "torch.cuda.is_initialized": lambda: True,
         "torch.cuda.device_count": lambda: 1,
-        "torch.cuda.is_bf16_supported": lambda _: True,
         "torch.cuda.get_rng_state": lambda _: gpu.rng.get_state(),
         "torch.cuda.set_rng_state": lambda state, _: gpu.rng.set_state(state),
         "torch.cuda.synchronize": lambda _=None: None,
@@ -182,7 +179,6 @@ def stand_in_gpu():
         "torch.cuda.graph": capture,
         "torch.accelerator.current_accelerator": lambda **_: CUDA,  # so that torch's own check of Adam runs
         "torch.accelerator.current_stream": lambda: stream,
-        "torch.Generator": GpuGenerator,
     }
     import tensordict.nn  # noqa: F401
     import torch._dynamo  # noqa: F401  (optimisers import it; neither must see the patches)

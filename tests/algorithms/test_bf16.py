@@ -15,7 +15,9 @@ def gradient(module):
 
 
 def test_ppos_gradient_is_near_float32s_and_its_first_ratio_near_1(monkeypatch):
-    monkeypatch.setattr(torch.nn.init, "orthogonal_", lambda w, _: w.data.normal_(0, 0.2))  # a policy that looks
+    monkeypatch.setattr(
+        torch.nn.init, "orthogonal_", lambda w, _: w.data.normal_(0, 0.2)
+    )  # a policy that looks
     calls, gradients = spy(monkeypatch, ppo, "policy_loss"), []
     for bf16 in (False, True):
         agent, rollout = learner(ppo, bf16=bf16)
@@ -35,29 +37,28 @@ def test_rqdias_loss_is_not_rounding_noise_when_q_is_near_100():
         agent.target = copy.deepcopy(agent.critic).requires_grad_(False)
         results.append(agent.update_critic(replay)[1] | {"gradient": gradient(agent.critic)})
     exact, rounded = results
-    assert rounded["q_values"] == pytest.approx(100, abs=1) and exact["aux_loss"] < 0.5**2 / 3  # below bfloat16's step
+    assert (
+        rounded["q_values"] == pytest.approx(100, abs=1) and exact["aux_loss"] < 0.5**2 / 3
+    )  # below bfloat16's step
     assert 0.98 < rounded["aux_loss"] / exact["aux_loss"] < 1.02
     assert 1e-4 < (exact["gradient"] - rounded["gradient"]).norm() / exact["gradient"].norm() < 0.2
 
 
-@each_script
-def test_resume_stays_exact(script, monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    own = dict(env="examples.catch:Catch-v0", total_timesteps=32) if script is ppo else dict(total_timesteps=1000)
-    settings = own | {"bf16": True}
-    monkeypatch.setattr(script, "evaluate", lambda *_: {"returns": [0.0]})
-    script.train(tiny(script, **settings, run_dir=tmp_path / "whole"))
-    stop_at(monkeypatch, script, 16 if script is ppo else 800)
+def test_resume_stays_exact(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(drq, "evaluate", lambda *_: {"returns": [0.0]})
+    settings = dict(total_timesteps=1500, action_repeat=250, learning_starts=2, bf16=True)
+    drq.train(tiny(drq, **settings, run_dir=tmp_path / "whole"))
+    stop_at(monkeypatch, drq, 1000)
     with pytest.raises(KeyboardInterrupt):
-        script.train(tiny(script, **settings, run_dir=tmp_path / "broken"))
-    script.train(tiny(script, **settings, run_dir=tmp_path / "broken"))
+        drq.train(tiny(drq, **settings, run_dir=tmp_path / "broken"))
+    drq.train(tiny(drq, **settings, run_dir=tmp_path / "broken"))
     assert same_weights(weights_in(tmp_path / "whole"), weights_in(tmp_path / "broken"))
 
 
 @each_script
 def test_a_cpu_without_the_instructions_is_refused(script, monkeypatch, tmp_path):
-    for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
-        monkeypatch.setattr(torch.cpu, name, lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     with pytest.raises(script.RunError, match="no bfloat16 instructions"):
         script.train(tiny(script, bf16=True, run_dir=tmp_path / "run"))
     assert not list(tmp_path.iterdir())

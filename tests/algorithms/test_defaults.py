@@ -4,7 +4,17 @@ import pytest
 
 from helpers import adat, der, drq, learner, name_of, ppo
 
-COMMON = dict(seed=1, run_dir=None, allow_edits=False, track=False, cuda=True, cudagraphs=False, gamma=0.99, aux_coef=1)
+COMMON = dict(
+    seed=1,
+    run_dir=None,
+    allow_edits=False,
+    checkpoint_seconds=120,
+    track=False,
+    cuda=True,
+    cudagraphs=False,
+    gamma=0.99,
+    aux_coef=1,
+)
 DER = dict(  # ADAT's Table 1; rQdia's Table 4
     env="ms_pacman",
     total_timesteps=100_000,
@@ -16,6 +26,8 @@ DER = dict(  # ADAT's Table 1; rQdia's Table 4
     learning_starts=1_600,
     batch_size=32,
     n_step=20,
+    v_min=-10,
+    v_max=10,
     learning_rate=1e-4,
     max_grad_norm=10,
     target_network_frequency=2_000,
@@ -82,6 +94,23 @@ def test_every_default_is_the_papers(script):
 
 
 def test_what_is_no_flag():
-    tasks = ["ball_in_cup_catch", "cartpole_swingup", "cheetah_run", "finger_spin", "reacher_easy", "walker_walk"]
-    assert [drq.Args(env=task).repeat for task in tasks] == [4, 8, 4, 2, 4, 2]
-    assert [group["betas"] for group in learner(drq)[0].actor_optimizer.param_groups] == [(0.9, 0.999), (0.5, 0.999)]
+    tasks = [
+        "ball_in_cup_catch",
+        "cartpole_swingup",
+        "cheetah_run",
+        "finger_spin",
+        "reacher_easy",
+        "walker_walk",
+    ]
+    assert [drq.make_env(drq.Args(env=task)).get_wrapper_attr("num_repeats") for task in tasks] == [
+        4,
+        8,
+        4,
+        2,
+        4,
+        2,
+    ]
+    assert [group["betas"] for group in learner(drq)[0].actor_optimizer.param_groups] == [
+        (0.9, 0.999),
+        (0.5, 0.999),
+    ]

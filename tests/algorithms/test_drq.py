@@ -70,14 +70,18 @@ def test_squashed_log_density():
 )
 def test_the_critic_update_follows_the_gradient_of_drq_plus_rqdia(settings, monkeypatch):
     in_pieces = drq.in_pieces
-    monkeypatch.setattr(drq, "in_pieces", lambda function, batch, _: in_pieces(function, batch, 3))  # unequal ones
+    monkeypatch.setattr(
+        drq, "in_pieces", lambda function, batch, _: in_pieces(function, batch, 3)
+    )  # unequal ones
     agent, replay = distinct_learner(**settings, aux_coef=3.0)
     reference, samples = copy.deepcopy(agent).double(), spy(monkeypatch, replay, "sample")
     shifts, draws = spy(monkeypatch, drq, "random_shift"), spy(monkeypatch, drq, "squashed_sample")
     _, logs = agent.update_critic(replay)
 
     slots, ((_, shifted), (_, next_shifted)), noises = samples[0][1], shifts, draws[0][0][2].chunk(2)
-    batch = SimpleNamespace(**{name: getattr(replay, name)[slots] for name in ("actions", "rewards", "discounts")})
+    batch = SimpleNamespace(
+        **{name: getattr(replay, name)[slots] for name in ("actions", "rewards", "discounts")}
+    )
     batch.obs, batch.next_obs = replay.observations(slots), replay.observations(slots + 1)
     assert torch.equal(shifts[0][0][0], batch.obs) and torch.equal(shifts[1][0][0], batch.next_obs)
     target = 0
@@ -86,7 +90,9 @@ def test_the_critic_update_follows_the_gradient_of_drq_plus_rqdia(settings, monk
         value = torch.minimum(*q_values(reference.target, view, actions)) - 0.1 * log_probs
         target = target + (batch.rewards + batch.discounts * value).detach() / 2
     views = [batch.obs, shifted]
-    loss = sum(((q - target) ** 2).mean() for view in views for q in q_values(reference.critic, view, batch.actions))
+    loss = sum(
+        ((q - target) ** 2).mean() for view in views for q in q_values(reference.critic, view, batch.actions)
+    )
     assert logs["qf_loss"].item() == pytest.approx(loss.item(), rel=1e-4)
 
     if agent.args.aux == "rqdia":
@@ -105,7 +111,7 @@ def test_the_actor_and_temperature_follow_their_own_losses(monkeypatch):
     agent, replay = distinct_learner()
     reference, obs, draws = (
         copy.deepcopy(agent).double(),
-        replay.observations(replay.sample()),
+        replay.observations(replay.sample(4)),
         spy(monkeypatch, drq, "squashed_sample"),
     )
     reference.critic.requires_grad_(False)
@@ -124,7 +130,7 @@ def test_each_update_moves_only_its_own_parameters_once():
     rates = {"critic": 1e-3, "actor": 1e-3, "log_alpha": 1e-4}
     for update, owners in [
         (lambda: agent.update_critic(replay), {"critic"}),
-        (lambda: agent.update_actor(replay.observations(replay.sample())), {"actor", "log_alpha"}),
+        (lambda: agent.update_actor(replay.observations(replay.sample(4))), {"actor", "log_alpha"}),
     ]:
         before = copy.deepcopy(agent.state_dict())
         update()
@@ -159,7 +165,7 @@ def test_no_view_is_encoded_twice_by_the_same_weights(monkeypatch):
 
 def test_evaluation_takes_the_mean_action():
     agent, replay = distinct_learner()
-    obs = replay.observations(replay.sample())
+    obs = replay.observations(replay.sample(4))
     mean = policy(copy.deepcopy(agent).double(), obs, 0)[0].float()
     assert not torch.allclose(agent.act(obs), mean, atol=0.01)
     torch.testing.assert_close(agent.eval().act(obs), mean)
@@ -168,20 +174,27 @@ def test_evaluation_takes_the_mean_action():
 @pytest.fixture
 def quick(monkeypatch):
     """Real physics, without the cost of rendering and learning."""
-    monkeypatch.setattr(drq.Control, "render", lambda self: np.zeros((84, 84, 3), np.uint8))
+    drq.find_game("cheetah_run")
+    monkeypatch.setattr("dm_control.mujoco.Physics.render", lambda *_, **__: np.zeros((84, 84, 3), np.uint8))
     monkeypatch.setattr(drq, "evaluate", lambda *_: {"returns": [0]})
     monkeypatch.setattr(drq.Agent, "update_critic", lambda *_: (None, {}))
     monkeypatch.setattr(drq.Agent, "update_actor", lambda *_: {})
 
 
 @pytest.mark.parametrize("task, repeat", [("Finger-Spin", 2), ("cheetah_run", 4), ("cartpole_swingup", 8)])
-def test_the_budget_counts_control_steps_and_periods_count_agent_steps(task, repeat, quick, monkeypatch, tmp_path):
+def test_the_budget_counts_control_steps_and_periods_count_agent_steps(
+    task, repeat, quick, monkeypatch, tmp_path
+):
     control = spy(monkeypatch, drq.Control, "step")
     calls = [spy(monkeypatch, drq.Agent, name) for name in ("update_critic", "update_actor", "update_target")]
     periods = dict(learning_starts=10, policy_frequency=3, target_network_frequency=7, eval_frequency=160)
     drq.train(tiny(drq, env=task, action_repeat=None, total_timesteps=400, run_dir=tmp_path, **periods))
     result, steps = json.loads((tmp_path / "result.json").read_text()), 400 // repeat
-    assert len(control) == result["steps"] == 400 and [e["step"] for e in result["evaluations"]] == [160, 320, 400]
+    assert len(control) == result["steps"] == 400 and [e["step"] for e in result["evaluations"]] == [
+        160,
+        320,
+        400,
+    ]
     assert [len(each) for each in calls] == [steps - 10, steps // 3 - 10 // 3, steps // 7 - 10 // 7]
 
 
@@ -194,8 +207,8 @@ def test_there_are_evaluations_at_100k_and_500k_whatever_the_frequency(quick, mo
 
 
 def start(task, repeat):
-    env = drq.make_env(tiny(drq, env=task, action_repeat=repeat, total_timesteps=1000), "train")
-    env.reset()
+    env = drq.make_env(tiny(drq, env=task, action_repeat=repeat, total_timesteps=1000))
+    env.reset(seed=7)
     return env
 
 
@@ -203,11 +216,11 @@ def test_an_episode_equals_the_suites_and_ends_by_a_time_limit():
     env = start("cartpole_swingup", 200)
     from dm_control import suite
 
-    raw = suite.load("cartpole", "swingup", task_kwargs={"random": env.seed})
+    raw = suite.load("cartpole", "swingup", task_kwargs={"random": 7})
     raw.reset()
     frames = [raw.physics.render(84, 84, 0)] * 3
     for action in [0.5, -1, 0.25, 1, 0]:
-        obs, reward, terminated, truncated, _ = env.step([action])
+        obs, reward, terminated, truncated, _ = env.step(np.array([action]))
         outcomes = [raw.step([action]) for _ in range(200)]
         frames.append(raw.physics.render(84, 84, 0))
         assert reward == pytest.approx(sum(o.reward for o in outcomes)) and truncated == outcomes[-1].last()
@@ -228,14 +241,15 @@ def test_training_keeps_the_bootstrap_at_the_time_limit(quick, monkeypatch, tmp_
 def test_actions_reach_the_bounds_of_other_tasks(task):
     env = start(task, 500)
     sim, (size,) = env.unwrapped.sim, env.action_space.shape
-    assert not any(env.step([1.0] * size)[2:4])
+    assert not any(env.step(np.ones(size))[2:4])
     np.testing.assert_allclose(
         sim.physics.control(), np.minimum(sim.action_spec().maximum, 1.1 - 0.1 * ("lqr" in task))
     )
-    assert env.step([0.0] * size)[3] and env.obs.std() > 0
+    obs, _, _, truncated, _ = env.step(np.zeros(size))
+    assert truncated and obs.std() > 0
 
 
-def test_unstable_physics_ends_its_episode_and_the_run_goes_on(quick, monkeypatch, tmp_path):
+def test_unstable_physics_ends_its_episode_and_the_run_goes_on(quick, monkeypatch, tmp_path, capsys):
     step, count = drq.Control.step, iter(range(10**6))
 
     def exploding(env, action):
@@ -244,8 +258,8 @@ def test_unstable_physics_ends_its_episode_and_the_run_goes_on(quick, monkeypatc
         return step(env, action)
 
     monkeypatch.setattr(drq.Control, "step", exploding)
-    with pytest.warns(match="an episode ends early"):
-        drq.train(tiny(drq, env="cartpole_swingup", run_dir=tmp_path))
+    drq.train(tiny(drq, env="cartpole_swingup", run_dir=tmp_path))
+    assert "an episode ends early" in capsys.readouterr().out
     assert logged(tmp_path)["charts/episodic_length"] == [(300, 300), (1300, 1000)]
 
 
@@ -262,20 +276,23 @@ def test_an_unstable_start_is_drawn_again(monkeypatch):
 
     monkeypatch.setattr(task, "initialize_episode", exploding)
     env.reset()
-    assert not list(starts) and not any(env.step([0.0])[2:4])
+    assert not list(starts) and not any(env.step(np.zeros(1))[2:4])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="about headless Linux")
 @pytest.mark.parametrize("backend", [None, "glfw", "nonsense"])
 def test_without_a_display_it_renders_or_names_the_remedy(backend):
     environment = {
-        k: v for k, v in os.environ.items() if k not in ("MUJOCO_GL", "PYOPENGL_PLATFORM") and "DISPLAY" not in k
+        k: v
+        for k, v in os.environ.items()
+        if k not in ("MUJOCO_GL", "PYOPENGL_PLATFORM") and "DISPLAY" not in k
     }
-    code = (
-        "import rqdia_drq_dmc as s; s.train = lambda args: print(s.make_env(args, 'train').reset()[0].std()); s.main()"
-    )
     environment |= {"MUJOCO_GL": backend} if backend else {}
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True)
+    code = "import rqdia_drq_dmc as s; print(s.make_env(s.Args()).reset()[0].std())"
+    command = [drq.__file__] if backend else ["-c", code]
+    done = subprocess.run(
+        [sys.executable, *command], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
     assert "Traceback" not in done.stderr
     if backend:
         assert done.returncode == 1 and "apt install libegl1" in done.stderr
@@ -285,15 +302,14 @@ def test_without_a_display_it_renders_or_names_the_remedy(backend):
 
 def test_triton_is_loaded_before_opengl(tmp_path):
     """CUDA builds of torch come with triton. In the other order, it and Mesa crash the process."""
-    (tmp_path / "triton.py").write_text("import sys; print('mujoco' in sys.modules)")
-    code = f"import rqdia_drq_dmc as s, sys; sys.path.insert(0, {str(tmp_path)!r}); s.start_opengl()"
+    (tmp_path / "triton.py").write_text(
+        "import os, sys; print('mujoco' in sys.modules, flush=True); os._exit(0)"
+    )
+    code = (
+        f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import rqdia_drq_dmc as s; s.make_env(s.Args())"
+    )
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "False\n")
-
-
-def test_the_first_line_names_the_renderer(quick, tmp_path, capsys):
-    drq.train(tiny(drq, run_dir=tmp_path))
-    assert f"renderer {drq.start_opengl()}," in capsys.readouterr().out.splitlines()[0] and drq.start_opengl()
 
 
 def test_it_learns_to_act_on_what_it_sees(tmp_path):
@@ -311,6 +327,8 @@ def test_it_learns_to_act_on_what_it_sees(tmp_path):
         def step(self, action):
             return self.obs, self.sign * (action.item() - 5), True, False, {}
 
-    settings = dict(total_timesteps=120, action_repeat=None, learning_starts=50, batch_size=8, eval_episodes=20)
+    settings = dict(
+        total_timesteps=120, action_repeat=None, learning_starts=50, batch_size=8, eval_episodes=20
+    )
     score = drq.train(tiny(drq, env=register("BoxBandit-v0", Bandit), run_dir=tmp_path, **settings))
     assert score > 0.6  # a blind policy gets about 0

@@ -9,45 +9,40 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import adat, der, drq, images
+from helpers import adat, der, drq, images, ppo
 from saliency import saliency_map
 
 
 def pair_losses(queries, keys, actions):
     losses = {}
     for i, j in itertools.product(range(len(actions)), repeat=2):
-        p = 1 / (1 + math.exp(-sum(q * k for q, k in zip(queries[i].tolist(), keys[j].tolist(), strict=True))))
+        p = 1 / (
+            1 + math.exp(-sum(q * k for q, k in zip(queries[i].tolist(), keys[j].tolist(), strict=True)))
+        )
         losses[i, j] = -math.log(p if actions[i] == actions[j] else 1 - p)
     return losses
 
 
-def test_adat_loss_and_its_diagnostics():
+def test_adat_loss():
     queries, keys, actions = torch.randn(5, 3), torch.randn(5, 3), torch.tensor([0, 1, 0, 2, 0])
     losses = pair_losses(queries, keys, actions)
     assert adat.adat_loss(queries, keys, actions).item() == pytest.approx(np.mean(list(losses.values())))
-    logs = adat.adat_diagnostics(queries, keys, actions)
-    assert logs["adat_off_diagonal"].item() == pytest.approx(np.mean([v for (i, j), v in losses.items() if i != j]))
-    assert logs["adat_base_rate_entropy"].item() == pytest.approx(-0.3 * math.log(0.3) - 0.7 * math.log(0.7))
 
 
 def test_adat_loss_reaches_zero_and_survives_huge_logits():
     signs, actions = torch.tensor([[100.0], [-100.0]]), torch.tensor([0, 1])
     assert adat.adat_loss(signs, signs, actions) == 0
     assert adat.adat_loss(signs, -signs, actions) == 10_000
-    assert adat.adat_diagnostics(signs, signs, actions * 0)["adat_base_rate_entropy"] == 0
 
 
 def test_contrast_serves_an_encoder_of_fixed_input_size():
-    encoder, obs = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(2 * 9 * 9, 5)), torch.rand(6, 2, 9, 9)
+    encoder, obs = (
+        torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(2 * 9 * 9, 5)),
+        torch.rand(6, 2, 9, 9),
+    )
     queries, keys = (contrast := adat.Contrast(encoder, 5, der.random_shift))(obs)
     assert queries.shape == keys.shape == (6, 5) and not keys.requires_grad
     assert not torch.allclose(queries, keys @ contrast.W)  # of another shift
-
-
-def test_curl_loss():
-    queries, keys = torch.randn(2, 6, 3)
-    scores = np.exp(queries.double().numpy() @ keys.double().numpy().T)
-    assert adat.curl_loss(queries, keys).item() == pytest.approx(-np.log(scores.diagonal() / scores.sum(1)).mean())
 
 
 @given(st.integers(1, 3), st.integers(1, 6), st.integers(1, 6), st.integers(0, 4))
@@ -56,11 +51,11 @@ def test_translation_pastes_each_image_at_its_offset(n, h, w, pad):
     expected = torch.zeros(n, 2, h + pad, w + pad, dtype=torch.uint8)
     for i, (y, x) in enumerate(offsets):
         expected[i, :, y : y + h, x : x + w] = batch[i]
-    torch.testing.assert_close(adat.random_translate(batch, pad, offsets), expected)
+    torch.testing.assert_close(ppo.translate(batch, offsets, pad), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
-@pytest.mark.parametrize("augment", [adat.random_translate, der.random_shift])
+@pytest.mark.parametrize("augment", [adat.random_translate, ppo.random_translate, der.random_shift])
 def test_all_81_offsets_are_drawn_evenly_and_shared_by_a_stack(augment, dtype):
     image = (torch.randperm(2 * 10 * 11).view(2, 10, 11) + 1).to(dtype).numpy()
     if augment is der.random_shift:
@@ -81,7 +76,8 @@ def test_intensity_is_one_clipped_factor_an_image():
 
 
 @pytest.mark.parametrize(
-    "name, shifts, scales", [("shift", True, False), ("intensity", False, True), ("shift-intensity", True, True)]
+    "name, shifts, scales",
+    [("shift", True, False), ("intensity", False, True), ("shift-intensity", True, True)],
 )
 def test_each_augmentation_does_what_it_says(name, shifts, scales):
     dot = torch.zeros(20, 1, 11, 11, dtype=torch.uint8)

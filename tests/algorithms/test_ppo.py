@@ -31,7 +31,9 @@ def test_gae_is_the_discounted_sum_of_td_errors_within_an_episode(steps, gamma, 
 
 def test_the_update_follows_the_gradient_of_ppo_plus_adat(monkeypatch):
     monkeypatch.setattr(ppo, "CPU_CHUNK", 5)  # unequal chunks
-    agent, rollout = learner(ppo, aux_coef=0.7, aux_batch_size=6, vf_coef=0.3, ent_coef=0.2, max_grad_norm=1e9)
+    agent, rollout = learner(
+        ppo, aux_coef=0.7, aux_batch_size=6, vf_coef=0.3, ent_coef=0.2, max_grad_norm=1e9
+    )
     rollout.log_probs += 0.3 * torch.randn(8, 2)  # so that both clips bite
     rollout.values += 0.3 * torch.randn(8, 2)
     reference, samples = copy.deepcopy(agent).double(), torch.randperm(16)[:12].tolist()
@@ -66,7 +68,12 @@ def test_the_update_follows_the_gradient_of_ppo_plus_adat(monkeypatch):
     aux = -torch.where(actions[:, None] == actions, p, 1 - p).log().mean()
 
     assert 0 < clipped < 12 and logs["clipfrac"].item() == pytest.approx(clipped / 12)
-    for name, expected in {"policy_loss": policy, "value_loss": value, "entropy": entropy, "aux_loss": aux}.items():
+    for name, expected in {
+        "policy_loss": policy,
+        "value_loss": value,
+        "entropy": entropy,
+        "aux_loss": aux,
+    }.items():
         assert logs[name].item() == pytest.approx(expected.item(), rel=1e-4), name
     assert_gradients(agent, reference, policy + 0.3 * value - 0.2 * entropy + 0.7 * aux)
 
@@ -105,7 +112,9 @@ def test_actions_follow_the_policy_and_only_training_translates(monkeypatch):
 
 @needs_procgen
 def test_ratios_are_one_at_the_first_update_of_each_rollout(monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.nn.init, "orthogonal_", lambda w, _: w.data.normal_(0, 0.2))  # a policy that looks
+    monkeypatch.setattr(
+        torch.nn.init, "orthogonal_", lambda w, _: w.data.normal_(0, 0.2)
+    )  # a policy that looks
     calls = spy(monkeypatch, ppo, "policy_loss")
     ppo.train(tiny(ppo, run_dir=tmp_path))
     largest = [log_ratios.abs().max().item() for (log_ratios, *_), _ in calls]
@@ -114,78 +123,88 @@ def test_ratios_are_one_at_the_first_update_of_each_rollout(monkeypatch, tmp_pat
 
 @pytest.fixture
 def start(request):
-    def started(game="bigfish", purpose="train", **settings):
-        env = ppo.make_env(tiny(ppo, env=game, **settings), purpose)
-        request.addfinalizer(env.close)
-        env.reset()
-        return env
+    def started(game="bigfish", seed=1, test=False, count=3, **settings):
+        envs = ppo.make_env(tiny(ppo, env=game, **settings), count, test)
+        request.addfinalizer(envs.close)
+        return envs, envs.reset(seed=seed)[0]
 
     return started
 
 
 @needs_procgen
-@pytest.mark.parametrize(
-    "settings, repeat, stack", [({}, 2, 2), (dict(action_repeat=1, frame_stack=1, distribution_mode="hard"), 1, 1)]
-)
-def test_repeat_and_stack_stop_at_an_episodes_end(settings, repeat, stack, start):
-    env, rng, endings = start(**settings), np.random.default_rng(0), []
+@pytest.mark.parametrize("repeat, stack, mode", [(2, 2, "easy"), (1, 1, "hard"), (3, 4, "easy")])
+def test_no_action_reward_or_frame_runs_on_into_the_next_episode(repeat, stack, mode, start):
+    envs, obs = start(action_repeat=repeat, frame_stack=stack, distribution_mode=mode)
     from procgen import ProcgenGym3Env
 
-    for _ in range(8):
-        mode = settings.get("distribution_mode", "easy")
-        raw = ProcgenGym3Env(1, "bigfish", distribution_mode=mode, rand_seed=env.seed, num_levels=200, num_threads=0)
-        frames, total, first = [raw.observe()[1]["rgb"][0]] * stack, 0, [False]
-        while not first[0]:
-            np.testing.assert_array_equal(env.obs.transpose(1, 2, 0), np.concatenate(frames[-stack:], axis=2))
-            _, _, terminated, truncated, _ = env.step(action := int(rng.integers(15)))
-            for frame in range(repeat):
-                raw.act(np.array([action]))
-                gain, obs, first = raw.observe()
-                total += gain[0]
-                if first[0]:
-                    endings.append(frame)
-                    break
-            assert (env.score, terminated, truncated) == (total, first[0], False)
-            frames.append(obs["rgb"][0])
-        raw.close()
-        env.reset()
-    assert set(endings) == set(range(repeat))
+    raw = ProcgenGym3Env(3, "bigfish", distribution_mode=mode, rand_seed=1, num_levels=200, num_threads=0)
+    frames, scores, endings = [[frame] * stack for frame in raw.observe()[1]["rgb"]], [0] * 3, set()
+    for actions in np.random.default_rng(0).integers(15, size=(700, 3)):
+        assert np.array_equal(obs.permute(0, 2, 3, 1), [np.concatenate(each[-stack:], 2) for each in frames])
+        obs, _, terminated, truncated, info = envs.step(actions)
+        ended = {}
+        for frame in range(repeat):
+            raw.act(np.array([4 if n in ended else actions[n] for n in range(3)]))
+            gains, seen, first = raw.observe()
+            for n in set(range(3)) - ended.keys():
+                scores[n] += gains[n]
+                ended |= {n: frame} if first[n] else {}
+        assert set(np.flatnonzero(terminated)) == ended.keys() and not truncated.any()
+        frames = [[new] * stack if n in ended else [*frames[n], new] for n, new in enumerate(seen["rgb"])]
+        for n in ended:
+            assert info["totals"]["r"][n] == scores[n]
+            scores[n] = 0
+        endings |= set(ended.values())
+    raw.close()
+    assert endings == set(range(repeat))
 
 
 @needs_procgen
 def test_levels_depend_on_the_seed_and_test_levels_have_other_seeds(start):
-    def levels(seed, purpose, **settings):
-        env = start("maze", purpose, seed=seed, **settings)
-        return [env.reset() and env.unwrapped.game.get_info()[0]["level_seed"] for _ in range(12)]
+    def levels(seed, **settings):
+        games = start("maze", seed, count=12, **settings)[0].unwrapped.games
+        return [info["level_seed"] for info in games.get_info()]
 
-    assert levels(1, "train 0") == levels(1, "train 0") != levels(2, "train 0") != levels(2, "train 1")
-    assert 50 < max(levels(1, "train")) < 200 <= min(levels(1, "test"))
-    assert max(levels(1, "train", num_levels=3)) < 3 and max(levels(1, "train", num_levels=0)) > 100_000
+    assert levels(1) == levels(1) != levels(2)
+    assert 50 < max(levels(1)) < 200 <= min(levels(1, test=True))
+    assert max(levels(1, num_levels=3)) < 3 and max(levels(1, num_levels=0)) > 100_000
 
 
 @needs_procgen
-def test_every_game_that_is_made_is_closed(start, monkeypatch, tmp_path):
-    """The garbage collector would do it, and now and then hang."""
+def test_games_are_made_for_training_and_evaluation_alone_and_with_no_mpi(start, monkeypatch, tmp_path):
+    """Each batch that is made leaks memory, and one that is left to the garbage collector can hang."""
     start()
     from gym3.libenv import CEnv
 
+    monkeypatch.setattr("procgen.env.create_random_seed", lambda: pytest.fail("this imports mpi4py"))
     made = spy(monkeypatch, CEnv, "__init__")
-    ppo.train(tiny(ppo, run_dir=tmp_path))
-    assert len(made) > 4 and all(arguments[0].closed for arguments, _ in made)
+    ppo.train(tiny(ppo, run_dir=tmp_path, num_envs=4, num_steps=64, total_timesteps=256, update_epochs=1))
+    assert logged(tmp_path)["charts/episodic_return"]
+    assert len(made) == 3 and all(arguments[0].closed for arguments, _ in made)
 
 
 @needs_procgen
-@pytest.mark.filterwarnings("error:the episode cannot")
-@pytest.mark.parametrize("game", ppo.benchmark_envs())
-def test_every_game_plays_and_resumes(game, start):
-    env, other = start(game), start(game, seed=2)
-    for action in (7, 1, 9):
-        if env.step(action)[2]:
-            env.reset()
-    other.load_state_dict(env.state_dict())
-    for action in range(15):
-        assert env.step(action)[1:] == other.step(action)[1:]
-    assert env.obs.shape == (6, 64, 64) and env.obs.std() > 0 and np.array_equal(env.obs, other.obs)
+def test_procgens_rewards_are_clipped_for_learning_and_its_threads_change_nothing(
+    start, monkeypatch, tmp_path
+):
+    step, calls = ppo.Procgen.step, spy(monkeypatch, ppo, "compute_gae")
+    monkeypatch.setattr(ppo.Procgen, "step", lambda *a: (lambda o, r, *rest: (o, r + 7, *rest))(*step(*a)))
+    ppo.train(tiny(ppo, run_dir=tmp_path, total_timesteps=16))
+    assert (calls[0][0][0] == 1).all()
+    alone = start()[0]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    threaded = start()[0]
+    for actions in np.random.default_rng(0).integers(15, size=(200, 3)):
+        assert torch.equal(alone.step(actions)[0], threaded.step(actions)[0])
+
+
+@needs_procgen
+@pytest.mark.parametrize("game", ppo.GAMES)
+def test_every_game_plays(game, start):
+    envs, first = start(game, count=1)
+    for action in (7, 1, 9, 5, 3):
+        obs = envs.step(np.array([action]))[0]
+    assert obs.shape == (1, 6, 64, 64) and obs.float().std() > 0 and first.dtype == torch.uint8
 
 
 class Bandit(gym.Env):
@@ -202,51 +221,48 @@ class Bandit(gym.Env):
         return self.obs, 10.0 * (action == (2 if self.obs.any() else 1)), True, False, {}
 
 
-def test_rewards_are_clipped_for_learning_only_and_episodes_that_end_together_are_all_logged(monkeypatch, tmp_path):
-    calls = spy(monkeypatch, ppo, "compute_gae")
-    ppo.train(
-        tiny(ppo, env=register("Bandit-v0", Bandit), run_dir=tmp_path, num_envs=3, num_steps=16, total_timesteps=50)
-    )
-    (((rewards, _, dones, *_), _),) = calls
-    assert rewards.max() == 1 and dones.all()
-    assert logged(tmp_path)["charts/episodic_return"] == list(enumerate((10 * rewards).flatten().tolist(), 1))
+def test_episodes_that_end_together_are_all_logged_with_their_raw_returns(monkeypatch, tmp_path):
+    calls, settings = spy(monkeypatch, ppo.RewardScaler, "forward"), dict(num_envs=3, num_steps=16)
+    ppo.train(tiny(ppo, env=register("Bandit-v0", Bandit), run_dir=tmp_path, total_timesteps=50, **settings))
+    rewards = torch.cat([arguments[1] for arguments, _ in calls]).tolist()
+    assert logged(tmp_path)["charts/episodic_return"] == list(enumerate(rewards, 1)) and max(rewards) == 10
     assert json.loads((tmp_path / "result.json").read_text())["steps"] == 48
 
 
 def test_normalised_rewards_equal_a_running_sd_of_the_discounted_return():
     scaler, running = ppo.RewardScaler(3, 0.9), gym.wrappers.utils.RunningMeanStd()
-    returns, rng, clipped = np.zeros(3), np.random.default_rng(0), False
+    returns, rng = np.zeros(3), np.random.default_rng(0)
     for t in range(200):
         rewards, dones = rng.normal(1, 2, 3) * (1000 if t == 190 else 1), rng.random(3) < 0.1
         running.update(returns := 0.9 * returns + rewards)
         returns = returns * ~dones
-        scaled = scaler(torch.tensor(rewards), torch.tensor(dones).float())
-        np.testing.assert_allclose(scaled, (rewards / np.sqrt(running.var + 1e-8)).clip(-10, 10), rtol=1e-6)
-        clipped |= scaled.abs().max() == 10
-    assert clipped
+        scaled = scaler(torch.tensor(rewards), torch.tensor(dones))
+        np.testing.assert_allclose(scaled, rewards / np.sqrt(running.var + 1e-8), rtol=1e-6)
 
 
-def test_training_learns_from_the_normalised_rewards(monkeypatch, tmp_path):
+def test_a_users_rewards_are_normalised_and_never_clipped(monkeypatch, tmp_path):
     calls, scaled = spy(monkeypatch, ppo, "compute_gae"), spy(monkeypatch, ppo.RewardScaler, "forward")
-    settings = dict(num_steps=24, normalize_rewards=True, latent_size=0, aux="none")
+    settings = dict(num_steps=24, seed=2, latent_size=0, aux="none")
     ppo.train(tiny(ppo, env=register("Bandit-v0", Bandit), run_dir=tmp_path, **settings))
-    assert torch.equal(calls[0][0][0], torch.stack([x for _, x in scaled]).float()) and calls[0][0][0].max() > 1
+    assert (
+        torch.equal(calls[0][0][0], torch.stack([x for _, x in scaled]).float()) and calls[0][0][0].max() > 1
+    )
 
 
 def test_a_time_limit_bootstraps_from_the_final_frame(monkeypatch, tmp_path):
     class Timed(Bandit):
         def step(self, action):
-            return np.full((8, 8), 77, np.uint8), 0.5, False, True, {}
+            return np.full((8, 8), 77, np.uint8), 0.0, False, True, {}
 
-    monkeypatch.setattr(ppo.Agent, "value", lambda _, obs: obs[:, -1, 0, 0].float())
+    monkeypatch.setattr(ppo.Agent, "value", lambda _, obs: torch.tensor(obs)[:, -1, 0, 0].float())
     calls = spy(monkeypatch, ppo, "compute_gae")
     ppo.train(tiny(ppo, env=register("Timed-v0", Timed), run_dir=tmp_path, total_timesteps=16))
     (((rewards, _, dones, *_), _),) = calls
-    assert dones.all() and rewards.flatten().tolist() == pytest.approx([0.5 + 0.99 * 77] * 16)
+    assert dones.all() and rewards.flatten().tolist() == pytest.approx([0.99 * 77] * 16)
 
 
 def test_it_learns_to_act_on_what_it_sees(tmp_path):
-    settings = dict(num_envs=8, num_steps=8, update_epochs=2, total_timesteps=960, aux_batch_size=4)
+    settings = dict(num_envs=8, num_steps=8, update_epochs=2, total_timesteps=1600, aux_batch_size=4)
     ppo.train(tiny(ppo, env=register("Bandit-v0", Bandit), run_dir=tmp_path, **settings))
     returns = [value for _, value in logged(tmp_path)["charts/episodic_return"]]
     assert np.mean(returns[-100:]) > 7  # a blind policy gets at most 5
@@ -257,14 +273,14 @@ def test_evaluation_waits_for_long_episodes():
 
     class Countdown(Bandit):
         def reset(self, *, seed=None, options=None):
-            lengths.append(1 + seed % 9)
-            self.left = lengths[-1]
+            self.left = 1 if seed is None else 1 + seed % 9
+            lengths.extend([self.left] * (seed is not None))
             return super().reset(seed=seed)
 
         def step(self, action):
             self.left -= 1
             return self.obs, 1.0, self.left == 0, False, {}
 
-    agent = SimpleNamespace(device=CPU, act=lambda obs, rng: [torch.zeros(len(obs))])
-    results = ppo.evaluate(agent, tiny(ppo, env=register("Countdown-v0", Countdown), eval_episodes=70), lambda _: None)
+    agent = SimpleNamespace(device=CPU, act=lambda obs: [torch.zeros(len(obs))])
+    results = ppo.evaluate(agent, tiny(ppo, env=register("Countdown-v0", Countdown), eval_episodes=70))
     assert results == {"returns": lengths} and len(lengths) == 70 and len(set(lengths)) == 9

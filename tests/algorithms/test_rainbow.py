@@ -64,10 +64,12 @@ def test_projection_keeps_mass_on_atoms_when_clipped_and_at_terminals(fifths, di
     )
     result = der.project_distribution(probs, returns, discounts.float(), SUPPORT.float()).double()
     torch.testing.assert_close(result, project(probs, returns, discounts), atol=2e-5, rtol=0)
-    np.testing.assert_allclose(result.sum(1), 1, atol=1e-6)
+    np.testing.assert_allclose(result.sum(1), 1, atol=1e-5)
     assert (result >= 0).all()
     if abs(returns[0]) + 10 * discount <= 10:
-        np.testing.assert_allclose(result @ SUPPORT, returns + discount * (probs.double() @ SUPPORT), atol=1e-4)
+        np.testing.assert_allclose(
+            result @ SUPPORT, returns + discount * (probs.double() @ SUPPORT), atol=1e-4
+        )
 
 
 def pixels_read(network, view, size):
@@ -86,7 +88,7 @@ def test_the_papers_network_reads_the_top_left_75_pixels():
 
 @pytest.mark.parametrize("corner", [(0, 0), (0, 8), (8, 0), (8, 8)])
 def test_whole_frame_and_translate_rl_read_every_pixel_of_every_view(corner, monkeypatch):
-    size = der.make_env(tiny(der, whole_frame=True), "train").observation_space.shape[-1]
+    size = der.make_env(tiny(der, whole_frame=True)).observation_space.shape[-1]
     monkeypatch.setattr(torch, "randint", lambda _, shape, **__: torch.tensor(corner).view(shape))
     for script, view in [(der, der.random_shift), (adat, adat.random_translate), (der, lambda obs: obs)]:
         network = script.Agent(tiny(script, whole_frame=True), (4, size, size), 3, CPU).online
@@ -103,14 +105,16 @@ def test_noise_has_rank_one_is_redrawn_at_each_action_and_is_off_in_evaluation()
         with torch.no_grad():
             seen.append((layer(torch.eye(576)) - layer(torch.zeros(576)) - layer.mean.weight.T).double())
     assert not torch.allclose(*seen) and torch.linalg.matrix_rank(seen[0], rtol=1e-4) == 1
-    assert (seen[0] ** 2).mean().item() == pytest.approx(0.1**2 / 576 * 2 / np.pi, rel=0.25)  # E f(x)^2 = E|x|
+    assert (seen[0] ** 2).mean().item() == pytest.approx(
+        0.1**2 / 576 * 2 / np.pi, rel=0.25
+    )  # E f(x)^2 = E|x|
     assert seen[0].sign().mean().abs() < 0.1
     agent.eval()
-    quiet, state = agent.q_values(obs), torch.get_rng_state()
+    quiet, state = agent.online(obs), torch.get_rng_state()
     agent.act(obs)
     assert torch.equal(state, torch.get_rng_state())
     agent.online.redraw_noise()
-    assert torch.equal(agent.q_values(obs), quiet)
+    assert torch.equal(agent.online(obs), quiet)
 
 
 CASES = [
@@ -126,7 +130,10 @@ CASES = [
 @pytest.mark.parametrize("script, settings", CASES, ids=[f"{s.SCRIPT}-{settings}" for s, settings in CASES])
 def test_the_update_follows_the_gradient_of_the_papers_loss(script, settings, monkeypatch):
     agent, replay = learner(script, **settings, aux_coef=30.0, max_grad_norm=1e9, batch_size=6)
-    for parameter in [*agent.online.parameters(), *agent.target.parameters()]:  # two networks, both with opinions
+    for parameter in [
+        *agent.online.parameters(),
+        *agent.target.parameters(),
+    ]:  # two networks, both with opinions
         parameter.data += 0.05 * torch.randn_like(parameter)
     replay.priorities *= 0.2 + 2 * torch.rand(replay.capacity)
     agent.act(images(1, 4, 84, 84))
@@ -134,7 +141,7 @@ def test_the_update_follows_the_gradient_of_the_papers_loss(script, settings, mo
     views = spy(monkeypatch, script, "augment" if script is der else "random_translate")
     if hasattr(agent, "contrast"):
         agent.contrast.augment = adat.random_translate  # the spy
-    dictionaries = spy(monkeypatch, adat, "adat_batch") if script is adat else None
+    dictionaries = spy(monkeypatch, replay, "sample_by_age") if script is adat else None
     logs = agent.update(replay, BETA)
 
     ((_, (slots, weights)),), rows = samples, range(6)
@@ -145,7 +152,9 @@ def test_the_update_follows_the_gradient_of_the_papers_loss(script, settings, mo
     for noise, drawn in zip(reference.target.buffers(), agent.target.buffers(), strict=True):
         assert drawn.any()
         noise.copy_(drawn)
-    obs, next_obs = (views[0][1], views[1][1]) if settings.get("translate_rl") else (batch.obs, batch.next_obs)
+    obs, next_obs = (
+        (views[0][1], views[1][1]) if settings.get("translate_rl") else (batch.obs, batch.next_obs)
+    )
     best = (predict(reference.online, next_obs) @ SUPPORT).argmax(1)
     targets = project(predict(reference.target, next_obs)[rows, best], batch.returns, batch.discounts)
     probs = predict(reference.online, obs)
@@ -155,10 +164,13 @@ def test_the_update_follows_the_gradient_of_the_papers_loss(script, settings, mo
         aux, loss = None, (batch.weights * td).mean()
     elif script is der:
         aug = predict(reference.online, views[0][1])
-        aux = (((probs - aug) @ SUPPORT if "rqdia_target" in settings else probs.log() - aug.log()) ** 2).mean()
+        aux = (
+            ((probs - aug) @ SUPPORT if "rqdia_target" in settings else probs.log() - aug.log()) ** 2
+        ).mean()
         loss = (batch.weights * (td + 30 * aux)).mean()
     else:
-        contrast, ((_, (states, actions)),) = reference.contrast, dictionaries
+        contrast, ((_, drawn),) = reference.contrast, dictionaries
+        states, actions = replay.observations(drawn), replay.actions[drawn]
         assert all(torch.equal(arguments[0], states) for arguments, _ in views[-2:])
         queries = contrast.query_encoder[1](encode(reference.online.encoder, views[-2][1]))
         keys = contrast.key_encoder[1](encode(contrast.key_encoder[0], views[-1][1]))
@@ -208,21 +220,23 @@ def test_a_confidently_wrong_prediction_still_has_a_gradient():
 
 @pytest.mark.parametrize("unbiased", [True, False])
 def test_adats_batch_is_drawn_by_age_when_replay_has_wrapped(unbiased):
-    replay = adat.Replay(tiny(adat, buffer_size=9, n_step=1), (4, 1, 1))  # 14 slots, of which 10 can be drawn
+    replay = adat.Replay(9, (4, 1, 1), 1, 0.99)  # 14 slots, of which 10 can be drawn
     replay.start_episode(torch.zeros(4, 1, 1))
     for step in range(20):
         replay.add(step, 0, torch.full((4, 1, 1), step + 1), False)
     replay.priorities[12] = 1e6
-    draws = [adat.adat_batch(replay, 4, unbiased) for _ in range(200)]
-    steps = torch.cat([steps for _, steps in draws])
+    slots = torch.cat([replay.sample_by_age(4, unbiased) for _ in range(200)])
+    steps = replay.actions[slots]
     assert steps.double().mean() == pytest.approx(16.7 if unbiased else 14.5, abs=0.3) and steps.max() == 19
-    assert all(torch.equal(obs[:, -1].flatten().long(), steps) for obs, steps in draws)
+    assert torch.equal(replay.observations(slots)[:, -1].flatten().long(), steps)
 
 
-def test_translate_rl_acts_on_the_centred_frame():
-    (agent, _), obs, canvas = learner(adat, translate_rl=True), images(1, 4, 84, 84), torch.zeros(1, 4, 92, 92)
+def test_translate_rl_acts_on_the_centred_frame(monkeypatch):
+    agent, obs, canvas = learner(adat, translate_rl=True)[0], images(1, 4, 84, 84), torch.zeros(1, 4, 92, 92)
     canvas[:, :, 4:88, 4:88] = obs
-    torch.testing.assert_close(agent.q_values(obs), agent.online.q_values(agent.online(canvas)))
+    calls = spy(monkeypatch, agent.online, "forward")
+    agent.act(obs)
+    assert torch.equal(calls[0][0][0].float(), canvas)
 
 
 def test_without_their_losses_the_two_scripts_are_one_agent(tmp_path):

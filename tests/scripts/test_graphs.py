@@ -1,6 +1,7 @@
 """The GPU path, with no simulator. Each test runs on a stand-in for a GPU, and on a real one where there is one."""
 
 import copy
+import itertools
 from contextlib import nullcontext
 from functools import partial
 
@@ -8,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from tensordict.nn import CudaGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -41,7 +43,9 @@ CASES = [
     (drq, {}),
     (drq, {"rqdia_min_q": True, "rqdia_action_fraction": 0.5}),
 ]
-each_case = pytest.mark.parametrize("script, settings", CASES, ids=[f"{s.SCRIPT}-{list(x)}" for s, x in CASES])
+each_case = pytest.mark.parametrize(
+    "script, settings", CASES, ids=[f"{s.SCRIPT}-{list(x)}" for s, x in CASES]
+)
 each_script = pytest.mark.parametrize("script", [ppo, adat, der, drq], ids=name_of)
 
 
@@ -72,9 +76,13 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
         if not str(operation).startswith("profiler"):
-            self.operations.append((operation, tree_map_only(torch.Tensor, lambda x: x.shape, (args, kwargs))))
+            self.operations.append(
+                (operation, tree_map_only(torch.Tensor, lambda x: x.shape, (args, kwargs)))
+            )
             inside = {x.untyped_storage().data_ptr() for x in self.made}
-            given = [x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+            given = [
+                x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)
+            ]
             self.outside += [address for address in given if address not in inside]
             new = [x for x in tree_leaves(result) if torch.is_tensor(x)]
             self.made += [x for x in new if x.untyped_storage().data_ptr() not in given]
@@ -108,7 +116,7 @@ def gpu(request):
 
 
 def graphed(function, cudagraphs=True):
-    return der.Run(der.Args(env="CartPole-v1", cudagraphs=cudagraphs)).graphed(function)
+    return CudaGraphModule(function, warmup=3) if cudagraphs else function
 
 
 @each_case
@@ -129,16 +137,18 @@ def test_replays_agree_with_eager_calls_as_everything_changes(script, settings, 
             for function, make in calls:
                 histories[-1].append(function(*[x.to(GPU) for x in make()]))
             # A step is smaller than the tolerance below, so look at it on its own.
-            moved = {name for name, value in agent.state_dict().items() if not torch.equal(value, before[name])}
+            moved = {
+                name for name, value in agent.state_dict().items() if not torch.equal(value, before[name])
+            }
             assert moved == {name for name in before if not name.startswith("target")}
         histories[-1].append([agent.state_dict(), getattr(storage, "priorities", 0)])
     torch.testing.assert_close(*histories, rtol=10 * gpu, atol=gpu)
 
 
 def test_each_replay_draws_new_noise_and_offsets_and_sees_beta_and_new_steps(gpu):
-    agent, replay = learner(adat, GPU, cudagraphs=True, n_step=1, batch_size=32)
+    agent, replay = learner(adat, GPU, cudagraphs=True, n_step=1)
     obs = images(8, 4, 84, 84).to(GPU)
-    act, sample = graphed(agent.act), graphed(replay.sample)
+    act, sample = graphed(agent.act), graphed(partial(replay.sample, 32))
     augmentations = [graphed(adat.random_translate), graphed(der.random_shift)]
     replay.priorities[:6] = 4
     for _ in range(4):
@@ -153,7 +163,7 @@ def test_each_replay_draws_new_noise_and_offsets_and_sees_beta_and_new_steps(gpu
 
 
 class Noise(gym.Env):
-    """Random frames, and episodes of 7 steps that end by a time limit."""
+    """Random frames, and episodes of 4 steps that end by a time limit."""
 
     observation_space = gym.spaces.Box(0, 255, (12, 12), np.uint8)
 
@@ -162,14 +172,14 @@ class Noise(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.left = 8
+        self.left = 5
         return self.step(0)[0], {}
 
     def step(self, action):
         self.left -= 1
         return (
             self.np_random.integers(256, size=(12, 12), dtype=np.uint8),
-            float(np.sum(action)),
+            float(np.sum(action)) / 2,
             False,
             not self.left,
             {},
@@ -178,7 +188,9 @@ class Noise(gym.Env):
 
 SIZES = {
     ppo: dict(num_steps=4, num_minibatches=4, total_timesteps=24, eval_frequency=8),
-    drq: dict(total_timesteps=16, action_repeat=None, learning_starts=2, eval_frequency=7, policy_frequency=1),
+    drq: dict(
+        total_timesteps=16, action_repeat=None, learning_starts=2, eval_frequency=7, policy_frequency=1
+    ),
     der: dict(total_timesteps=16, learning_starts=3, batch_size=2, eval_frequency=7),
 }
 
@@ -193,7 +205,8 @@ def train(monkeypatch, tmp_path):
             | settings
         )
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) if stop else nullcontext():
-            stop_at(patch, script, stop)
+            stop_at(patch, script, stop or 10**9)
+            patch.setattr(script, "find_game", lambda _: None)  # which would need the simulator
             script.train(tiny(script, **settings, run_dir=tmp_path / name))
         return tmp_path / name
 
@@ -202,27 +215,31 @@ def train(monkeypatch, tmp_path):
 
 @each_script
 def test_graphs_and_a_stop_change_nothing_in_a_whole_run(script, gpu, train):
+    if script is ppo:  # whose episodes begin anew after a stop
+        train(script, "eager", stop=8)
     eager = train(script, "eager")
     train(script, "graphs", stop=8, cudagraphs=True)
     stand_in_gpu.counts.clear()
     graphs = train(script, "graphs", cudagraphs=True)
     assert result_in(graphs)["device"] == "cuda" and (gpu or stand_in_gpu.counts["replays"] > 8)
-    ours, theirs = (torch.cat([w.flatten() for w in weights_in(folder).values()]) for folder in (graphs, eager))
+    ours, theirs = (
+        torch.cat([w.flatten() for w in weights_in(folder).values()]) for folder in (graphs, eager)
+    )
     assert (ours - theirs).abs().mean() <= gpu / 10
 
 
 @each_script
 def test_a_run_moves_from_an_eager_gpu_to_the_cpu_and_on_to_graphs(script, gpu, train):
-    first, second = (8, 16) if script is ppo else (5, 8)
+    first, second = (8, 16) if script is ppo else (8, 12)
     folder = train(script, "run", stop=first)
-    saved = torch.load(folder / "checkpoint.pt", weights_only=True)
-    assert all(type(x) is torch.Tensor and x.is_cpu for x in tree_leaves(saved) if torch.is_tensor(x))
+    saved = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)
     assert saved_step(train(script, "run", stop=second, cuda=False)) == second
     later = torch.load(folder / "checkpoint.pt", weights_only=True)["parts"]
     for name in (name for name in later if name.endswith("optimizer")):
         steps = [parts[name]["state"][0]["step"] for parts in (saved["parts"], later)]
-        assert steps[1] - steps[0] == (4 if script is ppo else 3) and steps[0] > 0
+        assert steps[1] - steps[0] == 4 and steps[0] > 0
     assert result_in(train(script, "run", cudagraphs=True))["device"] == "cuda"
+    assert all(weight.is_cpu for weight in weights_in(folder).values())
 
 
 @pytest.mark.parametrize("script", [adat, der, drq], ids=name_of)
@@ -238,18 +255,25 @@ def test_storing_never_waits_and_a_step_waits_for_its_frame_and_its_action(scrip
 
         return call
 
-    adds, starts = [], []
+    adds = []
     monkeypatch.setattr(script.Replay, "add", counting(script.Replay.add, adds))
-    monkeypatch.setattr(script.Replay, "start_episode", counting(script.Replay.start_episode, starts))
     with stand_in_gpu.stand_in_gpu():
-        train(script, "run", total_timesteps=9, eval_frequency=99)
-    assert len(starts) == 2 and all(before == after for before, after in adds + starts)
-    assert np.diff([before for before, _ in adds])[:6].tolist() == [2] * 6
+        train(script, "run", total_timesteps=8, eval_frequency=99)
+    assert all(before == after for before, after in adds)
+    assert np.diff([before for before, _ in adds]).tolist() == [2, 2, 2, 3, 2, 2, 2]  # and for a first frame
 
 
-def test_a_gpu_that_torch_cannot_use_is_refused_at_once(monkeypatch, tmp_path):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # which the driver answers, however old
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(der.RunError, match="cannot use the GPU.*--no-cuda"):
-        der.train(der.Args(env="CartPole-v1", run_dir=tmp_path / "run"))
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize("script, update", [(der, "update"), (drq, "update_critic")], ids=name_of)
+def test_the_simulator_steps_before_the_host_waits_for_the_update(script, update, train, monkeypatch):
+    events, step, original = [], Noise.step, getattr(script.Agent, update)
+
+    def note(name, result):
+        events.append((name, stand_in_gpu.counts["host to device"] + stand_in_gpu.counts["device to host"]))
+        return result
+
+    monkeypatch.setattr(Noise, "step", lambda *a: note("step", step(*a)))
+    monkeypatch.setattr(script.Agent, update, lambda *a: note("update", original(*a)))
+    with stand_in_gpu.stand_in_gpu():
+        train(script, "run", total_timesteps=8, eval_frequency=99)
+    pairs = [(one, other) for one, other in itertools.pairwise(events) if one[0] == "update"]
+    assert len(pairs) > 3 and all(other == ("step", one[1]) for one, other in pairs)
