@@ -1,109 +1,94 @@
-"""Time each script's own training loop at the paper's sizes. docs/speed.md has the method.
-
-python tools/benchmark.py
-python tools/benchmark.py --cases der-rqdia --against idea.py   # an edited copy, in turn with the original
-python tools/benchmark.py --update-only                         # needs no simulator
-"""
+"""Time each script's own training loop at the paper's sizes. On a GPU: eagerly, and as CUDA graphs."""
 
 import multiprocessing
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import tyro
 
 from adat_rqdia.errors import RunError, one_line_errors, require
 from adat_rqdia.scripts import CONTROL, PROCGEN, load_script
-from adat_rqdia.stopwatch import Figures, Trial, time_training
+from adat_rqdia.stopwatch import Figures, time_training
 
 Case = Literal["der", "der-rqdia", "adat", "ppo", "ppo-adat", "drq", "drq-rqdia"]
-CASES: dict[Case, tuple[str, dict[str, Any]]] = {
-    "der": ("rqdia_der_atari", {"aux": "none"}),
-    "der-rqdia": ("rqdia_der_atari", {}),
-    "adat": ("adat_rainbow", {}),
-    "ppo": (PROCGEN, {"aux": "none", "translate_rl": False}),
-    "ppo-adat": (PROCGEN, {}),
-    "drq": (CONTROL, {"aux": "none"}),
-    "drq-rqdia": (CONTROL, {}),
+CASES: dict[Case, tuple[str, dict[str, Any], int]] = {  # with the agent steps of the paper's setting
+    "der": ("rqdia_der_atari", {"aux": "none"}, 100_000),
+    "der-rqdia": ("rqdia_der_atari", {}, 100_000),
+    "adat": ("adat_rainbow", {}, 100_000),
+    "ppo": (PROCGEN, {"aux": "none", "translate_rl": False}, 40_000_000),
+    "ppo-adat": (PROCGEN, {}, 40_000_000),
+    "drq": (CONTROL, {"aux": "none"}, 125_000),
+    "drq-rqdia": (CONTROL, {}, 125_000),
 }
 COLUMNS = ["case", "acting ms", "the rest ms", "update ms", "steps/s", "peak GB", "hours a run"]
 
 
-@dataclass
-class Args:
-    """Time the four scripts. On a GPU, each case runs twice: eagerly, and as CUDA graphs."""
-
-    cases: tuple[Case, ...] = tuple(CASES)
-    """what to time"""
-    against: tuple[Path, ...] = ()
-    """other copies of the scripts, each timed in turn with ours on its cases, and without --bf16"""
-    bf16: bool = False
-    """pass --bf16 to the scripts that have it"""
-    update_only: bool = False
-    """put random frames in place of the simulators, which then need not be installed"""
-    threads: int = 1
-    """CPU threads"""
-    cuda: bool = True
-    """use a GPU if there is one"""
-    buffer_size: int = 100_000
-    """the size of replay"""
-    rounds: int = 5
-    """each copy gets this many turns with updates in them, each of a second or more"""
+class Args(NamedTuple):
+    cases: tuple[Case, ...] = tuple(CASES)  # what to time
+    against: tuple[Path, ...] = ()  # other copies of the scripts, timed in turn with ours, and without --bf16
+    bf16: bool = False  # pass --bf16 to the scripts that have it
+    update_only: bool = False  # put a still frame in place of the simulators, which need not be installed
+    threads: int = 1  # on the CPU
+    cuda: bool = True  # use a GPU if there is one
+    buffer_size: int = 100_000  # the size of replay
+    rounds: int = 5  # each copy gets this many turns with updates in them, each of a second or more
 
 
-def in_turns(trials: list[Trial], rounds: int) -> list[Figures]:
+def in_turns(trials: list[tuple[str, dict[str, Any]]], args: Args) -> list[Figures]:
     """Each has a process, so that its peak memory is its own. Taking turns cancels a machine's drift."""
-    context = multiprocessing.get_context("spawn")
+    context, pipes = multiprocessing.get_context("spawn"), []
+    figures, updates = list[Any]([None] * len(trials)), [{0} for _ in trials]
     with ExitStack() as cleanup:
-        pipes, figures = [], list[Any]([None] * len(trials))
         for trial in trials:
             ours, theirs = context.Pipe()
-            process = context.Process(target=time_training, args=(trial, theirs))
+            process = context.Process(
+                target=time_training, args=(*trial, args.threads, not args.update_only, theirs)
+            )
             process.start()
             theirs.close()
             cleanup.callback(process.join)
-            cleanup.callback(ours.close)  # which tells the process to leave
-            pipes.append(ours)
-        while min(each.turns if each else 0 for each in figures) < rounds:
+            pipes.append(cleanup.enter_context(ours))  # its closing tells the process to leave
+        while min(map(len, updates)) <= args.rounds:
             for i, pipe in enumerate(pipes):
                 try:
                     pipe.send("go")
                     figures[i] = pipe.recv()
                 except (EOFError, OSError) as error:
-                    raise RunError(f"{trials[i].script} stopped, for the reason above") from error
+                    raise RunError(f"{trials[i][0]} stopped, for the reason above") from error
+                updates[i].add(figures[i].updates if figures[i] else 0)
     return figures
 
 
-def row(name: str, figures: Figures) -> list[str]:
-    times = (f"{1e3 * seconds:.2f}" for seconds in (figures.acting, figures.rest, figures.update))
-    hours = figures.step * figures.steps_in_run / 3600
-    return [name, *times, f"{1 / figures.step:.2f}", f"{figures.peak / 1e9:.2f}", f"{hours:.2f}"]
-
-
 @one_line_errors()
-def main(args: Args) -> None:
+def main(argv: Sequence[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv, description=__doc__)
     require(min(args.threads, args.rounds) >= 1, "--threads and --rounds must be at least 1")
-    copies = {path: load_script(path).SCRIPT for path in args.against}
+    copies = {str(path): load_script(path).SCRIPT for path in args.against}
     gpu = args.cuda and torch.cuda.is_available()
-    print(f"{torch.cuda.get_device_name() if gpu else 'cpu'}, {args.threads} thread(s), torch {torch.__version__}\n")
+    print(
+        f"{torch.cuda.get_device_name() if gpu else 'cpu'}, {args.threads} thread(s), torch {torch.__version__}"
+    )
     columns = COLUMNS + ["update time / ours", "step time / ours"] * bool(copies)
-    print("| " + " | ".join(columns) + " |\n|---" + "|--:" * (len(columns) - 1) + "|", flush=True)
-    for case in args.cases:
-        script, settings = CASES[case]
+    print("\n| " + " | ".join(columns) + " |\n|---" + "|--:" * (len(columns) - 1) + "|", flush=True)
+    for case, graphs in product(args.cases, [False, True] if gpu else [False]):
+        script, settings, steps = CASES[case]
+        settings = settings | {"cuda": args.cuda, "cudagraphs": graphs}
+        if script != PROCGEN:  # replay is no larger than its run needs
+            settings |= dict(buffer_size=args.buffer_size, learning_starts=30, total_timesteps=10**8)
         bf16 = args.bf16 and script in (PROCGEN, CONTROL)
-        others = [str(path) for path, kind in copies.items() if kind == script]
-        for graphs in [False, True] if gpu else [False]:
-            shared = settings | {"cuda": args.cuda, "cudagraphs": graphs}
-            shared |= {} if script == PROCGEN else {"buffer_size": args.buffer_size, "learning_starts": 30}
-            trials = [Trial(script, shared | ({"bf16": True} if bf16 else {}), args.threads, args.update_only)]
-            trials += [Trial(path, shared, args.threads, args.update_only) for path in others]
-            results = in_turns(trials, args.rounds)
-            for name, figures in zip([case + " (bf16)" * bf16 + " (graphs)" * graphs, *others], results, strict=True):
-                ratios = [f"{figures.update / results[0].update:.2f}", f"{figures.step / results[0].step:.2f}"]
-                print("| " + " | ".join(row(name, figures) + ratios * bool(copies)) + " |", flush=True)
+        others = [path for path, kind in copies.items() if kind == script]
+        trials = [(script, settings | {"bf16": True} if bf16 else settings), *product(others, [settings])]
+        results = in_turns(trials, args)
+        for name, own in zip([case + " (bf16)" * bf16 + " (graphs)" * graphs, *others], results, strict=True):
+            values = [1e3 * own.acting, 1e3 * own.rest, 1e3 * own.update, 1 / own.step, own.peak / 1e9]
+            values += [own.step * steps / 3600, own.update / results[0].update, own.step / results[0].step]
+            cells = [name, *(f"{value:.{2 if value > 0.1 else 3}f}" for value in values)]
+            print("| " + " | ".join(cells[: len(columns)]) + " |", flush=True)
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    main()

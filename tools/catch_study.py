@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -16,9 +16,9 @@ from scipy.stats import t as student
 from torch import Tensor
 
 from adat_rqdia.errors import one_line_errors, require
-from adat_rqdia.files import replacing
+from adat_rqdia.files import read, replacing
+from adat_rqdia.models import load_model
 from adat_rqdia.reports.figures import STYLE
-from adat_rqdia.saved_model import load_model
 from adat_rqdia.scripts import load_script
 from saliency import saliency_map
 
@@ -41,18 +41,11 @@ MEASURES = {
 }
 
 
-@dataclass
-class Args:
-    """Train and measure, then write catch.json, catch.png and catch.md. The same command continues a stopped study."""
-
-    seeds: int = 10
-    """of each method, from 1"""
-    runs: Path = Path("runs/catch")
-    """where the run folders go"""
-    out: Path = Path("report")
-    """where the three files go"""
-    measured: Path | None = None
-    """a catch.json to draw again, with no training"""
+class Args(NamedTuple):
+    seeds: int = 10  # of each method, from 1
+    runs: Path = Path("runs/catch")  # where the run folders go; the same command continues a stopped study
+    out: Path = Path("report")  # where catch.json, catch.png and catch.md go
+    measured: Path | None = None  # a catch.json to draw again, with no training
 
 
 def saliency_share(q_values: Callable[[Tensor], Tensor], states: Tensor) -> float:
@@ -71,9 +64,9 @@ def shift_effects(q: Tensor, shifted_q: Tensor) -> dict[str, float]:
 def random_states(script: Any, args: Any) -> Tensor:
     """The same states of random play for every model: [N, C, H, W]."""
     rng, states = np.random.default_rng(0), []
-    with script.make_env(replace(args, seed=0), "study") as env:
-        for _ in range(EPISODES):
-            obs, done = env.reset()[0], False
+    with script.make_env(args) as env:
+        for episode in range(EPISODES):
+            obs, done = env.reset(seed=episode)[0], False
             while not done:
                 states.append(obs)
                 obs, _, done, _, _ = env.step(int(rng.integers(3)))
@@ -83,25 +76,26 @@ def random_states(script: Any, args: Any) -> Tensor:
 def train_and_measure(method: str, seed: int, runs: Path) -> dict[str, Any]:
     name, flags = METHODS[method]
     script = load_script(name)
-    args = script.Args(**SETTINGS, **flags, seed=seed, cuda=False)
-    args.run_dir = runs / script.Run(args).folder.name
+    args = script.Args(**SETTINGS, **flags, seed=seed, cuda=False, run_dir=runs / f"{method}__{seed}")
     script.train(args)
     result, agent = (
-        script.read(args.run_dir / "result.json"),
-        load_model(args.run_dir, [], cuda=False, env=args.env).agent,
+        read(args.run_dir / "result.json"),
+        load_model(args.run_dir, cuda=False, env=args.env).agent,
     )
     curve = [[each["step"], np.mean(each["returns"])] for each in result["evaluations"]]
     found = dict(method=method, seed=seed, code=result["code"], curve=curve)
     found["steps"] = next((step for step, score in curve if score >= GOAL), args.total_timesteps)
     for key, env in [("seen", args.env), ("unseen", UNSEEN)]:
         other = replace(args, env=env, eval_episodes=EPISODES)
-        found[key] = np.mean(script.evaluate(agent, other, lambda _: None)["returns"])
+        found[key] = np.mean(script.evaluate(agent, other)["returns"])
     states = random_states(script, args)
+
+    def q_values(obs: Tensor) -> Tensor:
+        return agent.online.q_values(agent.online(obs)).detach()
+
     torch.manual_seed(0)
-    with torch.no_grad():
-        shifted = load_script("rqdia_der_atari").random_shift(states)
-        found |= shift_effects(agent.q_values(states), agent.q_values(shifted))
-    return found | {"saliency": saliency_share(agent.q_values, states[:MAPS])}
+    found |= shift_effects(q_values(states), q_values(load_script("rqdia_der_atari").random_shift(states)))
+    return found | {"saliency": saliency_share(q_values, states[:MAPS])}
 
 
 def interval(values: np.ndarray) -> tuple[Any, Any]:
@@ -122,8 +116,13 @@ def table(runs: list[dict[str, Any]]) -> str:
     ]
     for key, title in MEASURES.items():
         values, digits = by_method(runs, key), 0 if key == "steps" else 2
-        columns = [*values.values(), *(values[method] - values[baseline] for method in others)]  # seed by seed
-        lines.append([title, *(f"{mean:.{digits}f} ± {half:.{digits}f}" for mean, half in map(interval, columns))])
+        columns = [
+            *values.values(),
+            *(values[method] - values[baseline] for method in others),
+        ]  # seed by seed
+        lines.append(
+            [title, *(f"{mean:.{digits}f} ± {half:.{digits}f}" for mean, half in map(interval, columns))]
+        )
     return "".join("| " + " | ".join(line) + " |\n" for line in lines)
 
 
@@ -153,7 +152,7 @@ def main(args: Args) -> None:
     torch.set_flush_denormal(True)  # as the scripts' command lines do
     out = args.out.expanduser()
     if args.measured:
-        runs = load_script("adat_rainbow").read(args.measured.expanduser()).get("runs")
+        runs = read(args.measured.expanduser()).get("runs", [])
         require(runs, f"{args.measured} is not a catch.json")
     else:
         runs = [train_and_measure(m, seed, args.runs) for seed in range(1, args.seeds + 1) for m in METHODS]

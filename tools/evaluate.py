@@ -1,40 +1,45 @@
-"""Score a saved model under the settings stored in it. With no flags, this repeats its run's last evaluation."""
+"""Score a saved model under its own settings. With no flags, this repeats its run's last evaluation."""
 
-import argparse
+import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
-from adat_rqdia.errors import one_line_errors, require
-from adat_rqdia.saved_model import load_model, watch
+import tyro
+
+from adat_rqdia.errors import command, one_line_errors, require
+from adat_rqdia.models import load_model, watch
+from adat_rqdia.scores import print_scores, random_returns
 from adat_rqdia.video import record
-from random_agent import print_scores, random_returns
+
+
+class Args(NamedTuple):
+    model: tyro.conf.Positional[Path]  # a model.pt, or the run folder that holds it
+    eval_episodes: Annotated[int | None, tyro.conf.arg(aliases=["--episodes"])] = None  # play this many
+    seed: int | None = None  # play other episodes than the run's own
+    env: str | None = None  # play this environment, which must have the same images and actions
+    video: tuple[Path, ...] | None = None  # record an episode: to this .mp4, or else beside the model
+    beside_random: bool = False  # also score a random agent on the same episodes
+    script: tyro.conf.UseAppendAction[tuple[Path, ...]] = ()  # the edited copy that trained the model
+    allow_edits: bool = False  # go on although the code has changed since
+    cuda: bool = True  # use a GPU if there is one
 
 
 @one_line_errors()
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("model", type=Path, help="a model.pt, or the run folder that holds it")
-    add("--eval-episodes", "--episodes", type=int, metavar="N", help="play this many episodes")
-    add("--seed", type=int, help="play other episodes than the run's own")
-    add("--env", help="play this environment, which must have the same images and actions")
-    add("--video", nargs="?", const="", metavar="FILE.mp4", help="record an episode; by default beside the model")
-    add("--beside-random", action="store_true", help="also score a random agent on the same episodes")
-    add("--script", type=Path, action="append", default=[], help="the edited copy that trained the model")
-    add("--allow-edits", action="store_true", help="go on although the code has changed since")
-    add("--cuda", action=argparse.BooleanOptionalAction, default=True, help="use a GPU if there is one")
-    options = vars(parser.parse_args(argv))
-    video, beside_random = options.pop("video"), options.pop("beside_random")
-    require(not video or video.lower().endswith(".mp4"), f"--video must end in .mp4, unlike {video}")
-
-    model = load_model(options.pop("model"), options.pop("script"), **options)
+def main(argv: Sequence[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv, description=__doc__, config=[tyro.conf.DisallowNone])
+    require([path.suffix.lower() for path in args.video or ()] in ([], [".mp4"]), "--video must end in .mp4")
+    flags = dict(eval_episodes=args.eval_episodes, seed=args.seed, env=args.env, cuda=args.cuda)
+    again = command("evaluate", *(argv or sys.argv[1:]))
+    model = load_model(args.model, args.script, args.allow_edits, again, **flags)
     print(f"{model.args.method} on {model.args.env}, device {model.agent.device}", flush=True)
-    if video is not None:
-        path = Path(video).expanduser() if video else model.path.with_name("episode.mp4")
+    if args.video is not None:
+        path = args.video[0].expanduser() if args.video else model.path.with_name("episode.mp4")
         with record(path) as add_picture:
             watch(model, lambda _, picture: add_picture(picture))
         print(f"Video: {path}", flush=True)
-    print_scores(model.script.evaluate(model.agent, model.args, lambda _: None))
-    if beside_random:
+    print_scores(model.script.evaluate(model.agent, model.args))
+    if args.beside_random:
         print("A random agent:")
         print_scores(random_returns(model.script, model.args))
 

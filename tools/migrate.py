@@ -1,87 +1,92 @@
-"""Bring every run below some folders to the present format, after which the same command continues it.
+"""Bring every run below some folders to the present format. It can be interrupted and repeated."""
 
-python tools/migrate.py runs
-
-It can be interrupted and repeated: each file is replaced only when its successor is whole.
-"""
-
-import hashlib
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
+import torch
 import tyro
 
 from adat_rqdia import format1
 from adat_rqdia.errors import is_mendable, one_line_errors, require
-from adat_rqdia.scripts import PROCGEN, SCRIPTS, load_script
+from adat_rqdia.files import read, replacing
+from adat_rqdia.models import make_agent
+from adat_rqdia.scripts import SCRIPTS, load_script
 
-FILES = ("checkpoint.pt", "model.pt", "result.json", "settings.json")  # the last keeps a script from starting afresh
+FILES = ("checkpoint.pt", "model.pt", "result.json", "settings.json")
+RELEASED = ("ebcca2aa", "2d7479d3", "15b05939", "065fb114")  # the code of the four scripts of format 2
 
 
-def migrate(folder: Path) -> str:
+class Args(NamedTuple):
+    folders: tyro.conf.Positional[tuple[Path, ...]]  # to search for runs, at any depth
+    env: str | None = None  # the id under which these runs' environment is now wrapped
+
+
+def migrate(folder: Path, env: str | None) -> str:
     """Returns what was done."""
-    reader = load_script(PROCGEN)
-    with filelock.FileLock(folder / ".lock", timeout=0):
-        found = {name: reader.read(folder / name) for name in FILES if (folder / name).exists()}
-        formats = {content["format"] for content in found.values()}
-        require(formats <= {1, reader.FORMAT}, "its format is newer than this code. Update the code")
-        if not (old := {name: content for name, content in found.items() if content["format"] == 1}):
-            return "is up to date"
-        first = next(iter(old.values()))
-        require(first["script"] in SCRIPTS, f"it is from {first['script']}, which is none of the four scripts")
-        script = load_script(first["script"])
-        unknown = ", ".join(first["args"].keys() - vars(script.Args()).keys())
-        require(not unknown, f"it is from an edited copy ({unknown}), which still opens it. Move it out of runs/")
-
-        run = script.Run(script.Args(**first["args"], cuda=False))
-        named_by_hash = hashlib.sha256(json.dumps([first["script"], first["args"]], sort_keys=True).encode())
-        if folder.name == run.prefix + named_by_hash.hexdigest()[:8]:  # and not by --run-dir
-            folder = rename(folder, run.folder.name)
-        for name, content in old.items():
-            script.write(folder / name, run.header | convert(name, content, script, run))
-    restart = " Procgen's episodes in progress begin anew." * (script.SCRIPT == PROCGEN and "checkpoint.pt" in old)
-    return f"is migrated, as {folder.name}.{restart}"
+    outcome = "is up to date"
+    for path in filter(Path.exists, map(folder.joinpath, FILES)):
+        old = read(path)
+        require(old["format"] in (1, 2, 3), "its format is newer than this code. Update the code")
+        require(old["script"] in SCRIPTS, f"it is from {old['script']}, which is none of the four scripts")
+        if (new := convert(old, load_script(old["script"]), env)) is not old:
+            with replacing(path) as draft:
+                if path.suffix == ".pt":
+                    torch.save(new, draft)
+                else:
+                    draft.write_text(json.dumps(new))
+            outcome = "is migrated"
+        elif old["format"] == 2:
+            outcome = "is from other code than a release, and opens as it is, with --allow-edits"
+    return outcome
 
 
-def convert(name: str, content: dict[str, Any], script: Any, run: Any) -> dict[str, Any]:
-    """What a file holds beside its header."""
-    content = {key: value for key, value in content.items() if key not in ("format", "script", "args", "rng")}
-    history = {"id": run.progress["id"], "trained_by": ["format-1"]}
-    if name == "model.pt":
-        return {"weights": format1.agent(script, run.args, content["weights"]).state_dict()}
-    if name == "checkpoint.pt":
-        return content | history | {"parts": format1.parts(script, run.args, content["parts"])}
-    return content | history | {"own_env": False} if name == "result.json" else content
-
-
-def rename(folder: Path, name: str) -> Path:
-    target = folder.with_name(name)
-    if target.exists():  # a command that was refused for want of this tool has left its lock
-        require({path.name for path in target.iterdir()} <= {".lock"}, f"{target} is the same run. Move one away")
-        (target / ".lock").unlink(missing_ok=True)
-    return folder.replace(target)
+def convert(content: dict[str, Any], script: Any, env: str | None) -> dict[str, Any]:
+    """A release's run passes to today's code, and remembers which code trained it."""
+    known = {name: value for name, value in content["args"].items() if hasattr(script.Args, name)}
+    if content["format"] == 1:
+        require(known == content["args"], "it has an edited copy's flags, and that copy still opens it")
+        args = script.Args(**known, cuda=False)
+        content = content | {"trained_by": ["format-1"], "code": RELEASED[0], "args": script.settings(args)}
+        content |= {"file": f"{script.SCRIPT}.py", "defaults": script.settings(script.Args())}
+        if "weights" in content:
+            content["weights"] = format1.agent(script, args, content["weights"]).state_dict()
+        if "parts" in content:
+            content["parts"] = format1.parts(script, args, content["parts"])
+    if content["format"] < 3 and content["code"].partition("+")[0] in RELEASED:
+        content = content | {"format": 3, "code": script.CODE}
+    if env and env != known["env"]:
+        require(not script.find_game(known["env"]), f"--env is not for the benchmark's {known['env']}")
+        weights = content.get("weights") or content.get("parts", {}).get("agent")
+        make_agent(script, script.Args(**known | {"env": env}, cuda=False), weights)  # refuses a misfit
+        content = content | {"env": env, "args": content["args"] | {"env": env}}
+    return content
 
 
 @one_line_errors()
-def main(folders: list[Path], /) -> None:
-    """Bring every run below these folders to the present format."""
-    runs = {path.parent.resolve() for top in folders for name in FILES for path in top.expanduser().rglob(name)}
-    require(runs, f"there is no run below {', '.join(map(str, folders)) or 'no folder'}. Name one, such as: runs")
-    left = 0
-    for folder in sorted(runs):
+def main(argv: Sequence[str] | None = None) -> None:
+    args, left = tyro.cli(Args, args=argv, description=__doc__), 0
+    paths = [path for top in args.folders for name in FILES for path in top.expanduser().rglob(name)]
+    folders = sorted({path.parent.resolve() for path in paths})
+    require(folders, "name a folder with runs below it, such as: runs")
+    if args.env:
+        former = {read(path)["args"]["env"] for path in paths} - {args.env}
+        require(len(former) <= 1, f"--env wraps one environment, and these runs have {sorted(former)}")
+    for folder in folders:
         try:
-            print(folder, migrate(folder), flush=True)
+            with filelock.FileLock(folder / ".lock", timeout=0):
+                print(folder, migrate(folder, args.env), flush=True)
         except Exception as error:
             if not is_mendable(error):
                 raise
             reason = "a process is running in it" if isinstance(error, filelock.Timeout) else error
             print(f"{folder} is not migrated: {reason}", file=sys.stderr)
             left += 1
-    require(not left, f"{left} of {len(runs)} runs are not migrated, for the reasons above")
+    require(not left, f"{left} of {len(folders)} runs are not migrated, for the reasons above")
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    main()

@@ -29,7 +29,9 @@ def test_the_effect_of_a_shift_does_not_depend_on_the_scale_of_q():
 def test_the_interval_is_students():
     values = np.array([0.3, 1.0, -0.2, 0.7])
     mean, half = study.interval(values)
-    assert (mean - half, mean + half) == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
+    assert (mean - half, mean + half) == pytest.approx(
+        tuple(stats.ttest_1samp(values, 0).confidence_interval())
+    )
 
 
 def test_a_small_study_is_drawn_again_from_its_measurements(monkeypatch, tmp_path):
@@ -40,7 +42,12 @@ def test_a_small_study_is_drawn_again_from_its_measurements(monkeypatch, tmp_pat
     monkeypatch.setattr(study, "MAPS", 1)
     study.main(study.Args(seeds=2, runs=tmp_path / "runs", out=tmp_path / "first"))
     runs = json.loads((tmp_path / "first/catch.json").read_text())["runs"]
-    assert [(run["method"], run["seed"]) for run in runs] == [("DER", 1), ("ADAT+", 1), ("DER", 2), ("ADAT+", 2)]
+    assert [(run["method"], run["seed"]) for run in runs] == [
+        ("DER", 1),
+        ("ADAT+", 1),
+        ("DER", 2),
+        ("ADAT+", 2),
+    ]
     assert all(np.isfinite(run[key]) for run in runs for key in study.MEASURES)
 
     study.main(study.Args(measured=tmp_path / "first/catch.json", out=tmp_path / "second"))

@@ -223,8 +223,10 @@ def test_a_repeated_run_counts_once_by_the_newest_and_the_page_says_so(capsys, d
     assert means(capsys) == {"DER": 0.1}  # neither has a time, so the first by path
     report.main([str(second.parent), str(first.parent), "--json"])
     assert json.loads(capsys.readouterr().out)["DER"]["mean"][0] == 0.1
-    now = 1_800_000_000_000_000
-    _, newest, _ = (add("freeway", 1, 2.96 * n, v2={"started": now + t}) for n, t in ((3, 0), (4, 2), (5, 1)))
+    now = 1_800_000_000
+    _, newest, _ = (
+        add("freeway", 1, 2.96 * n, v2={"id": str(now + t / 10)}) for n, t in ((3, 0), (4, 2), (5, 1))
+    )
     assert means(capsys) == {"DER": 0.4}
     page = run_page()
     assert "| freeway | 11.8 (1) |" in page
@@ -257,12 +259,12 @@ def test_a_file_reached_twice_is_one_run(capsys):
         (b'{"format": 1, "scr', "JSONDecodeError"),
         (b"\x80\x81\x82\x83", "can't decode"),
         (b"[]", "list"),
-        ({"format": 3}, "format is 3"),
+        ({"format": 4}, "format is 4"),
         ({"script": "dqn"}, "dqn"),
         ({"score": float("nan")}, "not finite"),
         ({"score": "3"}, "not str"),
         ({"seed": True}, "seed"),
-        ({"started": "noon"}, "started"),
+        ({"id": 12}, "id"),
         ({"args": None}, "args"),
         ({"evaluations": [{"step": 5, "returns": []}]}, "at least one"),
         ({"evaluations": [{"step": 5, "returns": [None]}]}, "NoneType"),

@@ -35,7 +35,10 @@ def shown(cell):
 
 
 def newest(runs):
-    return {run["seed"]: run for run in sorted(runs, key=lambda run: run.get("started", 0))}.values()
+    return {
+        run["seed"]: run
+        for run in sorted(runs, key=lambda run: float(run["id"]) if run["format"] == 3 else 0)
+    }.values()
 
 
 def atari_means(method):

@@ -12,7 +12,6 @@ import signal
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,6 +21,7 @@ from test_sweep import AWKWARD, SMALL, SWEEP, jobs_of, same_weights, saved_step,
 
 import report
 from adat_rqdia.sweeps.job import Job
+from helpers import listening
 
 pytestmark = pytest.mark.slurm
 
@@ -71,7 +71,9 @@ def cluster() -> Iterator[None]:
     with ExitStack() as cleanup, pytest.MonkeyPatch.context() as patch:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))  # short enough for a socket's path
         home.chmod(0o755)
-        (home / "slurm.conf").write_text(CONFIG.format(host=host, home=home, ports=[free_port(), free_port()]))
+        (home / "slurm.conf").write_text(
+            CONFIG.format(host=host, home=home, ports=[free_port(), free_port()])
+        )
         for name, value in {"SLURM_CONF": home / "slurm.conf", "HOME": home, "OMP_NUM_THREADS": 1}.items():
             patch.setenv(name, str(value))
 
@@ -94,79 +96,72 @@ def job_id(job: Job) -> str:
     return (job.folder / "slurm_job.txt").read_text().strip()
 
 
-def wait_for_training(job: Job, attempt: int) -> None:
-    """Until the script, started for this time, has made some steps."""
-
-    def training() -> bool:
-        attempts = job.log.read_text().split("\n$ ")[1:] if job.log.exists() else []
-        return len(attempts) == attempt and "%|" in attempts[-1]
-
-    wait_for(training)
-    time.sleep(0.3)
-
-
 def script_pid(job: Job) -> int:
     pids = re.findall(r"(?m)^(\d+)", output("scontrol", "listpids"))
-    return next(int(pid) for pid in pids if os.fsencode(job.folder) in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return next(
+        int(pid) for pid in pids if os.fsencode(job.folder) in Path(f"/proc/{pid}/cmdline").read_bytes()
+    )
 
 
 def test_runs_outlast_preemption_the_time_limit_ctrl_c_and_a_lost_sweep(tmp_path, capsys):
-    out, flags = tmp_path / AWKWARD, ["--total-timesteps", "1000", *SMALL]
-    command = [*SWEEP, *"rqdia-table2 --envs qbert --seeds 1".split(), *OPTIONS, "--out", str(out), "--", *flags]
+    out, flags = tmp_path / AWKWARD, ["--total-timesteps", "3000", "--checkpoint-seconds", "0", *SMALL]
+    command = [
+        *SWEEP,
+        *"rqdia-table2 --envs qbert --seeds 1".split(),
+        *OPTIONS,
+        "--out",
+        str(out),
+        "--",
+        *flags,
+    ]
     job, other = jobs_of("rqdia-table2", envs=["qbert"], seeds=[1], flags=" ".join(flags), out=out)
     steps = [0]
 
-    def saved_again() -> None:
-        wait_for(lambda: job.log.read_text().count("The same command continues") == len(steps))
+    def train_on(attempt: int) -> None:
+        """Until the script, started for this time, has saved. Then freeze it, so that it cannot finish."""
+        wait_for(lambda: job.log.exists() and job.log.read_text().count("To continue") == attempt)
+        wait_for(lambda: (job.folder / "checkpoint.pt").exists() and saved_step(job) > steps[-1])
+        os.kill(script_pid(job), signal.SIGSTOP)
         steps.append(saved_step(job))
-        assert steps[-2] < steps[-1] < 1000
 
     with ExitStack() as cleanup:
 
         def start_sweep() -> subprocess.Popen:
-            process = cleanup.enter_context(subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True))
+            process = cleanup.enter_context(
+                subprocess.Popen(
+                    command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=listening
+                )
+            )
             cleanup.callback(process.kill)
             return process
 
         first = start_sweep()
-        wait_for_training(job, 1)
+        train_on(1)
         number = job_id(job)
         assert number.endswith("_0") and job_id(other) == number[:-1] + "1"
         output("scontrol", "hold", job_id(other))
 
-        # Pre-emption. The script is frozen until Slurm's signal has come, so that it cannot finish before.
-        slurm_log = out / "slurm" / f"{number}_0_log.out"
-        os.kill(script_pid(job), signal.SIGSTOP)
         subprocess.run(URGENT_JOB, check=True)
-        saved_again()
-        assert "PREEMPTION" in slurm_log.read_text()
+        train_on(2)
+        assert "PREEMPTION" in (out / "slurm" / f"{number}_0_log.out").read_text()
 
         # With a grace time, Slurm does not requeue a job that exits before the time is over.
-        wait_for_training(job, 2)
-        os.kill(script_pid(job), signal.SIGSTOP)
         subprocess.run(["scontrol", "update", "PartitionName=normal", "GraceTime=60"], check=True)
         subprocess.run(URGENT_JOB, check=True)
-        saved_again()
+        train_on(3)
 
         # The time limit: with two minutes in all, Slurm's warning is due.
-        wait_for_training(job, 3)
-        os.kill(pid := script_pid(job), signal.SIGSTOP)
         subprocess.run(["scontrol", "update", f"JobId={number}", "TimeLimit=2"], check=True)
-        wait_for(lambda: "SIGUSR2: stopping" in slurm_log.read_text())
-        os.kill(pid, signal.SIGCONT)
-        saved_again()
+        train_on(4)
 
         # A new sweep takes over from a lost one, and its Ctrl-C cancels the jobs.
         assert first.poll() is None
         first.kill()
-        wait_for_training(job, 4)
-        os.kill(script_pid(job), signal.SIGSTOP)
         second = start_sweep()
-        assert any("already in Slurm's queue: 2" in line for line in second.stderr)
+        assert any("Already in Slurm's queue: 2" in line for line in second.stderr)
         second.send_signal(signal.SIGINT)
-        assert second.wait(60) == 130
-        assert job_id(job) == number and not output("squeue", "--noheader")
-        saved_again()
+        assert second.wait(60) == 130 and job_id(job) == number
+        wait_for(lambda: not output("squeue", "--noheader"))
 
         assert start_sweep().wait(300) == 0
 
@@ -181,12 +176,20 @@ def test_a_refused_submission_and_a_failed_run_are_named(tmp_path):
     out = tmp_path / AWKWARD.replace("%", "")  # so Slurm gets this path itself
     command = [*SWEEP, "rqdia_der_atari", "--out", str(out), *OPTIONS]
     refused = subprocess.run([*command, "--job.partition", "absent"], capture_output=True, text=True)
-    assert refused.returncode == 1 and "invalid partition" in refused.stderr and "Traceback" not in refused.stderr
+    assert (
+        refused.returncode == 1
+        and "invalid partition" in refused.stderr
+        and "Traceback" not in refused.stderr
+    )
 
     (job,) = jobs_of("rqdia_der_atari", out=out)
-    (job.folder / "checkpoint.pt").write_text("damaged")
+    (job.folder / "model.pt").write_text("damaged")
     failed = subprocess.run([*command, "--job.sbatch", f"comment={AWKWARD}"], capture_output=True, text=True)
-    assert failed.returncode == 1 and "checkpoint.pt is damaged" in failed.stderr and str(job.log) in failed.stderr
+    assert (
+        failed.returncode == 1
+        and "model.pt is in use, damaged" in failed.stderr
+        and str(job.log) in failed.stderr
+    )
     slurm_log = out / "slurm" / f"{job_id(job)}_0_log.out"
     assert str(slurm_log) in failed.stderr and "ended with status 1" in slurm_log.read_text()
     assert f"Comment={AWKWARD}" in output("scontrol", "show", "job", job_id(job))

@@ -1,12 +1,14 @@
-"""Faults that the user can mend, shown in one line."""
+"""Faults that the user can mend, shown with no traceback, and commands to advise."""
 
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
-class RunError(Exception):
+class RunError(ValueError):
     """Each script, being self-contained, has a class of this name too."""
 
 
@@ -16,18 +18,25 @@ def require(condition: object, message: str) -> None:
 
 
 def is_mendable(error: Exception) -> bool:
-    from_gymnasium = type(error).__module__ == "gymnasium.error"
-    return type(error).__name__ == "RunError" or from_gymnasium or isinstance(error, OSError | ModuleNotFoundError)
+    return type(error).__name__ in ("RunError", "ValidationError") or isinstance(error, OSError)
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     try:
         yield
-    except KeyboardInterrupt as stop:  # from a script, it holds the number of the signal
+    except KeyboardInterrupt as stop:  # in a sweep, it holds the number of the signal
         print("Stopped.", file=sys.stderr)
         sys.exit(128 + (stop.args or [signal.SIGINT])[0])
     except Exception as error:
         if not is_mendable(error):
             raise
         sys.exit(f"error: {error}")
+
+
+def command(tool: str, *words: object) -> str:
+    """A shell's line for a tool, started in the way that this one was."""
+    start = ["adat-rqdia", tool]
+    if not sys.argv[0].startswith("adat-rqdia "):
+        start = [sys.executable, str(Path(__file__).parents[1] / f"{tool}.py")]
+    return shlex.join([*start, *map(str, words)])

@@ -1,81 +1,92 @@
 """Open a model.pt with the script that trained it, and watch it play."""
 
+import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.machinery import PathFinder
+from itertools import count
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import torch
+from matplotlib.colors import hsv_to_rgb
 
-from adat_rqdia.errors import RunError, require
-from adat_rqdia.scripts import CONTROL, PROCGEN, SCRIPTS, load_script
+from adat_rqdia.errors import RunError, command, require
+from adat_rqdia.files import read
+from adat_rqdia.kinds import KINDS
+from adat_rqdia.scripts import SCRIPTS, load_current
 
 
-@dataclass
-class Model:
+class Model(NamedTuple):
     path: Path
     script: Any
     args: Any
     agent: Any
-    obs_shape: tuple[int, ...]
+
+
+def spaces_of(script: Any, args: Any) -> tuple[Any, int]:
+    """The shape of an observation, and the number of actions."""
+    with closing(script.make_env(args)) as env:
+        prefix = "single_" if isinstance(env, gym.vector.VectorEnv) else ""
+        observations, actions = (getattr(env, f"{prefix}{name}_space") for name in ("observation", "action"))
+    return observations.shape, gym.spaces.flatdim(actions)
+
+
+def make_agent(script: Any, args: Any, weights: dict | None = None) -> Any:
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    agent = script.Agent(args, *spaces_of(script, args), device)
+    try:
+        agent.load_state_dict(agent.state_dict() if weights is None else weights)
+    except RuntimeError as error:
+        raise RunError(f"the weights do not fit the network of {script.__file__} on {args.env}") from error
+    return agent.eval()
 
 
 def load_model(
-    path: Path, copies: list[Path], allow_edits: bool = False, float32: bool = False, **overrides: Any
+    path: str | Path, copies: Sequence[Path] = (), allow_edits: bool = False, again: str = "", **flags: Any
 ) -> Model:
-    """`path` is a model.pt or its run folder. `overrides` replace stored settings, unless they are None."""
-    path = path.expanduser()
+    """From a model.pt or its folder. `flags` replace its settings. An error's advice extends `again`."""
+    path = Path(path).expanduser()
     path = path / "model.pt" if path.is_dir() else path
     require(path.is_file(), f"there is no file {path}. A run writes model.pt when it finishes")
-    reader = load_script(PROCGEN)
-    saved = reader.read(path)
-    require(saved["format"] == reader.FORMAT, f"format {saved['format']}: run tools/migrate.py on {path.parent}")
+    saved, flags = read(path), {name: value for name, value in flags.items() if value is not None}
+    require(saved["format"] in (2, 3), f"format {saved['format']}. Run: {command('migrate', path.parent)}")
     require(saved["script"] in SCRIPTS, f"{path} is not a model of these scripts")
     require("weights" in saved, f"{path} is a checkpoint. Finish its run, which then writes model.pt")
-    script = choose_script(path, saved, copies, allow_edits)
+
+    scripts = [
+        each for each in map(load_current, [*copies, saved["script"]]) if saved["script"] == each.SCRIPT
+    ]
+    script = next((each for each in scripts if saved["code"] == each.CODE), scripts[0])
+    copy = path.with_name(f"script.{Path(saved['code']).name}.py")
+    advice = f"With {script.__file__} as it is now:\n{again} --allow-edits"
+    if saved["format"] == 3 and copy.exists():
+        advice += f"\nOr, if you trust the copy in its folder:\n{again} --script {shlex.quote(str(copy))}"
+    require(saved["code"] == script.CODE or allow_edits, f"{path} is from other code. {advice}")
     unknown = ", ".join(saved["args"].keys() - vars(script.Args()).keys())
     require(not unknown, f"{path} has settings that {script.__file__} lacks: {unknown}")
-    if overrides.get("env") is None:
+    if "env" not in flags:
         check_module(saved["args"]["env"], path.resolve().parent)
-
-    settings = saved["args"] | {k: v for k, v in overrides.items() if v is not None}
-    with script.Run(script.Args(**settings)) as run:
-        if settings.get("bf16") and float32:
-            run.args.bf16 = False
-        env = run.enter_context(script.make_env(run.args, "evaluate"))
-        agent = script.Agent(run.args, env.observation_space.shape, gym.spaces.flatdim(env.action_space), run.device)
-    try:
-        agent.load_state_dict(saved["weights"])
-    except RuntimeError as error:
-        raise RunError(
-            f"the weights in {path} do not fit the network of {script.__file__} on {run.args.env}"
-        ) from error
-    return Model(path, script, run.args, agent.eval(), env.observation_space.shape)
-
-
-def choose_script(path: Path, saved: dict[str, Any], copies: list[Path], allow_edits: bool) -> Any:
-    """Of the user's copies and the project's own script, the one whose code made the model."""
-    scripts = [script for script in map(load_script, [*copies, saved["script"]]) if saved["script"] == script.SCRIPT]
-    same = [script for script in scripts if script.digest(script.SOURCE) == saved["code"].partition("+")[0]]
-    advice = f"Name that file with --script, or pass --allow-edits to use {scripts[0].__file__} as it is now"
-    require(same or allow_edits, f"{path} is from other code ({saved['file']}, {saved['code']}). {advice}")
-    return (same or scripts)[0]
+    args = script.Args(**saved["args"] | {k: v for k, v in flags.items() if hasattr(script.Args, k)})
+    return Model(path, script, args, make_agent(script, args, saved["weights"]))
 
 
 def check_module(env: str, folder: Path) -> None:
     """A stored `module:Id` is imported, so it must not lead to code that came with the run."""
-    if parts := env.rpartition(":")[0].split(".") if ":" in env else []:
-        spec = PathFinder.find_spec(parts[0], [str(Path.cwd()), *sys.path])
-        places = (
-            [Path(place).resolve() for place in spec.submodule_search_locations or [spec.origin or ""]] if spec else []
-        )
-        near = any(place.is_relative_to(folder) or folder.is_relative_to(place) for place in places)
-        plain = all(part.isidentifier() and part != "__main__" for part in parts)
-        require(plain and not near, f"{env!r} may be code that came with the run. If you trust it, name it with --env")
+    parts = env.rpartition(":")[0].split(".")
+    spec = PathFinder.find_spec(parts[0], [str(Path.cwd()), *sys.path])
+    places = spec.submodule_search_locations or [spec.origin or ""] if spec else []
+    near = any(
+        folder.is_relative_to(p) or p.is_relative_to(folder) for p in (Path(p).resolve() for p in places)
+    )
+    plain = all(part.isidentifier() and part != "__main__" for part in parts)
+    require(":" not in env or (plain and not near), f"{env!r} may have come with the run. Name it with --env")
 
 
 class EnoughSeen(Exception):
@@ -83,38 +94,42 @@ class EnoughSeen(Exception):
 
 
 def watch(model: Model, see: Callable[[np.ndarray, np.ndarray], object], steps: range = range(2**62)) -> None:
-    """Play one episode as in evaluation, and call `see(obs [C, H, W], picture [H, W, RGB])` at each of `steps`."""
-    envs: list[Any] = []
+    """Play an episode of an evaluation, and call `see(obs [C, H, W], picture [H, W, RGB])` at `steps`."""
+    script, make_env, envs, clock = model.script, model.script.make_env, [], count()
+    on_benchmark = script.find_game(model.args.env)
 
-    def on_step(env: Any) -> None:
-        envs[:] = envs or [env]
-        if env is not envs[0] or len(env.actions) >= steps.stop:  # Procgen goes on to its training levels
+    def make_and_keep(*args: Any, **options: Any) -> Any:
+        envs.append(make_env(*args, **options))
+        return envs[-1]
+
+    def act(obs: Any) -> Any:
+        if len(envs) > 1 or (step := next(clock)) >= steps.stop:  # Procgen goes on to its training levels
             raise EnoughSeen
-        if len(env.actions) in steps:
-            see(env.obs, picture(model, env))
+        if step in steps:
+            frames, game = torch.as_tensor(obs[0]).cpu().numpy(), envs[0].unwrapped
+            see(frames, KINDS[script.SCRIPT].picture(game) if on_benchmark else own_picture(model, frames))
+        return model.agent.act(obs)
 
-    with suppress(EnoughSeen):
-        model.script.evaluate(model.agent, replace(model.args, eval_episodes=1), on_step)
+    with mock.patch.object(script, "make_env", make_and_keep), suppress(EnoughSeen):
+        script.evaluate(
+            SimpleNamespace(act=act, device=model.agent.device), replace(model.args, eval_episodes=1)
+        )
 
 
-def picture(model: Model, env: Any) -> np.ndarray:
-    """What the agent's newest frame shows, at a size for people."""
-    game = env.unwrapped
-    if model.script.is_own(model.args.env):
-        if game.render_mode == "rgb_array":
-            return np.ascontiguousarray(game.render()[..., :3], np.uint8)
-        channels = len(env.obs) // (getattr(model.args, "frame_stack", None) or model.script.STACK)
-        frame = without_border(model, env.obs[-channels:])
-        return frame[[0, 1, 2] if channels in (3, 4) else [-1] * 3].transpose(1, 2, 0).repeat(4, 0).repeat(4, 1)
-    if model.script.SCRIPT == PROCGEN:
-        with closing(game.make(render_mode="rgb_array")) as viewer:
-            viewer.set_state(game.game.get_state())
-            return viewer.get_info()[0]["rgb"]
-    return game.render(256) if model.script.SCRIPT == CONTROL else game.ale.getScreenRGB()
+def own_picture(model: Model, obs: np.ndarray) -> np.ndarray:
+    """The agent's newest frame, enlarged. Channels that are not RGB each get a colour, so that all show."""
+    frame = without_border(
+        model, np.split(obs, getattr(model.args, "frame_stack", 0) or model.script.STACK)[-1]
+    )
+    colours = np.ones((1, 3)) if len(frame) == 1 else np.eye(3)
+    if len(frame) not in (1, 3):
+        colours = hsv_to_rgb([(k / len(frame), 0.7, 1) for k in range(len(frame))])
+    return np.einsum("chw,ck->hwk", frame, colours).clip(0, 255).astype(np.uint8).repeat(4, 0).repeat(4, 1)
 
 
 def without_border(model: Model, images: np.ndarray) -> np.ndarray:
-    """Cut off the black border that some scripts put round a frame [..., H, W]."""
+    """Cut off the black border that a script may put round a frame [..., H, W]."""
     size = images.shape[-1]
-    border = max(size - (74 if model.script.SCRIPT == CONTROL and model.script.is_own(model.args.env) else 84), 0) // 2
+    inner = min(size, 84) if model.script.find_game(model.args.env) else KINDS[model.script.SCRIPT].own_size
+    border = (size - inner) // 2
     return images[..., border : size - border, border : size - border]

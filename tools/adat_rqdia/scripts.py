@@ -5,11 +5,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from adat_rqdia.errors import require
+from adat_rqdia.errors import RunError, require
 
-ROOT = Path(__file__).resolve().parents[2]
 PROCGEN, CONTROL = "adat_ppo_procgen", "rqdia_drq_dmc"
 SCRIPTS = (PROCGEN, "adat_rainbow", "rqdia_der_atari", CONTROL)
+ROOT = next(folder for folder in Path(__file__).resolve().parents if (folder / f"{PROCGEN}.py").exists())
 
 
 def find_script(typed: str | Path) -> Path | None:
@@ -21,14 +21,21 @@ def find_script(typed: str | Path) -> Path | None:
 
 
 def load_script(typed: str | Path) -> Any:
-    path = find_script(typed)
-    require(path, f"there is no script {typed}. Name a copy by its path, or one of: {', '.join(SCRIPTS)}")
-    assert path
+    if not (path := find_script(typed)):
+        raise RunError(
+            f"there is no script {typed}. Name a copy by its path, or one of: {', '.join(SCRIPTS)}"
+        )
     if getattr(imported := sys.modules.get(path.stem), "__file__", None) == str(path):
         return imported
-    require(b"SCRIPT = " in path.read_bytes(), f"{path} has no SCRIPT line, so it is no copy of the four scripts")
-    sys.path.insert(0, str(path.parent))  # as when it is run
+    require(b"SCRIPT = " in path.read_bytes(), f"{path} has no SCRIPT line, so it is no copy of a script")
+    sys.path[:0] = [str(path.parent), ""]  # for its own modules, which a run folder's copy has left behind
     script = sys.modules[str(path)] = ModuleType(str(path))
     script.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(script))  # cached bytecode can miss a quick edit
+    return script
+
+
+def load_current(typed: str | Path) -> Any:
+    script = load_script(typed)
+    require(hasattr(script, "find_game"), f"{typed} is a copy of an older release. See the changelog")
     return script

@@ -9,26 +9,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any, NamedTuple
-from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch
 
 from adat_rqdia.scripts import CONTROL, PROCGEN, load_script
-
-TURN_SECONDS = 1.0
-
-
-class Trial(NamedTuple):
-    script: str
-    settings: dict[str, Any]
-    threads: int
-    no_simulator: bool
 
 
 class Figures(NamedTuple):
@@ -38,22 +29,15 @@ class Figures(NamedTuple):
     rest: float  # the simulator, storing and logging
     update: float
     step: float
-    steps_in_run: int
     peak: int  # bytes
-    turns: int  # that had updates in them
-
-
-def name_of(function: Any) -> str:
-    return (function.func if isinstance(function, partial) else function).__name__
+    updates: int  # so far
 
 
 class Stopwatch:
-    def __init__(self, script: Any, args: Any, end_turn: Callable[[Figures | None], None]) -> None:
-        self.script, self.args, self.end_turn = script, args, end_turn
-        self.gpu = args.cuda and torch.cuda.is_available()
-        self.times: dict[str, list[float]] = defaultdict(list)
-        self.times["rest"].append(0)  # between calls, from one action to the next
-        self.turns, self.updates, self.turn_began, self.last = 0, 0, self.now(), self.now()
+    def __init__(self, args: Any, end_turn: Callable[[Figures | None], object]) -> None:
+        self.args, self.end_turn, self.gpu = args, end_turn, args.cuda and torch.cuda.is_available()
+        self.times: dict[str, list[float]] = defaultdict(list, rest=[0.0])
+        self.turn_began = self.last = self.now()
 
     def now(self) -> float:
         if self.gpu:
@@ -64,12 +48,10 @@ class Stopwatch:
         def call(*inputs: Any) -> Any:
             start = self.now()
             outputs = function(*inputs)
-            end = self.now()
-            self.times[name].append(end - start)
-            if name == "act":
-                self.times["rest"].append(0)
+            self.times[name].append(self.now() - start)
             self.times["rest"][-1] += start - self.last
-            if end - self.turn_began > TURN_SECONDS:
+            self.times["rest"] += [0.0] * (name == "act")  # it runs from one action to the next
+            if self.now() - self.turn_began > 1:
                 self.end_turn(self.figures())
                 self.turn_began = self.now()
             self.last = self.now()
@@ -78,73 +60,70 @@ class Stopwatch:
         return call
 
     def figures(self) -> Figures | None:
-        """From the median of each kind of call, once each has been made."""
-        args, envs, steps, updates_a_step = self.args, 1, self.args.total_timesteps, 1.0
-        shares = {"update": 1.0}
-        if self.script.SCRIPT == PROCGEN:
-            envs, updates_a_step = (
-                args.num_envs,
-                args.update_epochs * args.num_minibatches / args.num_steps / args.num_envs,
-            )
-        elif self.script.SCRIPT == CONTROL:
-            steps //= args.repeat
+        """From the mean of each kind of call, without the first fifth, once each has been made."""
+        args, envs, updates_a_step, shares = self.args, 1, 1.0, {"update": 1.0}
+        if hasattr(args, "num_envs"):
+            envs = args.num_envs
+            updates_a_step = args.update_epochs * args.num_minibatches / args.num_steps / envs
+        if hasattr(args, "policy_frequency"):
             shares = {"update_critic": 1, "update_actor": 1 / args.policy_frequency}
-        if not all(self.times[name] for name in ["act", *shares]):
+        if not all(name in self.times for name in ["act", *shares]):
             return None
-        updates = len(self.times[next(iter(shares))])
-        self.turns, self.updates = self.turns + (updates > self.updates), updates
-        acting, rest = (median(self.times[name]) / envs for name in ("act", "rest"))
-        update = sum(share * median(self.times[name]) for name, share in shares.items())
+        times = self.times | {"rest": self.times["rest"][1:-1] or [0.0]}
+        means = {name: fmean(each[len(each) // 5 :]) for name, each in times.items()}
+        acting, rest = means["act"] / envs, means["rest"] / envs
+        update = sum(share * means[name] for name, share in shares.items())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         peak = torch.cuda.max_memory_allocated() if self.gpu else peak
-        return Figures(acting, rest, update, acting + rest + update * updates_a_step, steps, peak, self.turns)
-
-    def attach(self) -> None:
-        if self.args.cudagraphs:  # a replay calls no method, so time the graphs themselves
-            graphed = self.script.Run.graphed
-            self.script.Run.graphed = lambda run, f: self.timed(name_of(f), graphed(run, f))
-            return
-        for name in {"act", "update", "update_critic", "update_actor"} & vars(self.script.Agent).keys():
-            setattr(self.script.Agent, name, self.timed(name, getattr(self.script.Agent, name)))
+        return Figures(
+            acting, rest, update, acting + rest + update * updates_a_step, peak, len(times[max(shares)])
+        )
 
 
-class RandomFrames(gym.Env):
-    def __init__(self, shape: tuple[int, ...], actions: gym.Space) -> None:
-        self.observation_space, self.action_space = gym.spaces.Box(0, 255, shape, np.uint8), actions
+class StillFrame(gym.Env):
+    """Stands in for ms_pacman, bigfish or cheetah_run."""
+
+    num_repeats = 4
+
+    def __init__(self, script: str) -> None:
+        box, discrete = gym.spaces.Box, gym.spaces.Discrete
+        spaces: Any = {PROCGEN: ((6, 64, 64), discrete(15)), CONTROL: ((9, 84, 84), box(-1, 1, (6,)))}
+        shape, self.action_space = spaces.get(script, ((4, 84, 84), discrete(9)))
+        self.observation_space = box(0, 255, shape, np.uint8)
         self.frame = self.observation_space.sample()
 
-    def reset(self, **_: Any) -> tuple[Any, dict]:  # type: ignore[override]
+    def reset(self, **_: Any) -> Any:
         return self.frame, {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+    def step(self, action: Any) -> Any:
         return self.frame, 0.0, False, False, {}
 
 
-def replace_simulator(script: Any) -> None:
-    """With the shapes of ms_pacman, bigfish or cheetah_run."""
-    shape, actions, stack = {
-        PROCGEN: ((3, 64, 64), gym.spaces.Discrete(15), 2),
-        CONTROL: ((3, 84, 84), gym.spaces.Box(-1, 1, (6,)), 3),
-    }.get(script.SCRIPT, ((1, 84, 84), gym.spaces.Discrete(9), 4))
-    script.find_env, script.start_opengl = str, str
-    script.make_env = lambda args, purpose: script.Episodes(RandomFrames(shape, actions), stack, args.seed, purpose)
-
-
-def time_training(trial: Trial, pipe: Connection) -> None:
+def time_training(
+    path: str, settings: dict[str, Any], threads: int, simulate: bool, pipe: Connection
+) -> None:
     def end_turn(figures: Figures | None) -> None:
         pipe.send(figures)
         pipe.recv()
 
-    torch.set_num_threads(trial.threads)
-    script = load_script(trial.script)
+    script = load_script(path)
     script.tqdm = partial(script.tqdm, file=open(os.devnull, "w"))  # noqa: SIM115
-    if trial.no_simulator:
-        replace_simulator(script)
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # these three as on a script's command line
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    if not simulate:
+        make, script.find_game = partial(StillFrame, script.SCRIPT), str
+        script.make_env = lambda _, n=0: gym.vector.SyncVectorEnv([make] * n) if n else make()
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None), suppress(EOFError):
-        args = script.Args(**trial.settings, run_dir=Path(folder))
-        if "buffer_size" in trial.settings:  # replay is no larger than its run needs
-            args.total_timesteps = max(args.total_timesteps, args.buffer_size * getattr(args, "repeat", 1))
+        args = script.Args(**settings, run_dir=Path(folder))
+        watch = Stopwatch(args, end_turn)
+        if args.cudagraphs:  # a replay calls no method, so time the graphs themselves
+            graphs: Any = import_module("tensordict.nn")
+            graph = graphs.CudaGraphModule
+            graphs.CudaGraphModule = lambda f, **o: watch.timed(partial(f).func.__name__, graph(f, **o))
+        else:
+            for name in {"act", "update", "update_critic", "update_actor"} & vars(script.Agent).keys():
+                setattr(script.Agent, name, watch.timed(name, getattr(script.Agent, name)))
         pipe.recv()
-        Stopwatch(script, args, end_turn).attach()
-        with mock.patch("tyro.cli", return_value=args):
-            script.main()
+        script.train(args)

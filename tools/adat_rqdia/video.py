@@ -15,7 +15,9 @@ def record(path: Path, fps: int = 15) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that adds a picture [H, W, RGB]."""
 
     def add(picture: np.ndarray) -> None:
-        picture = np.pad(picture, [(0, len(picture) % 2), (0, picture.shape[1] % 2), (0, 0)])  # sides must be even
+        picture = np.pad(
+            picture, [(0, len(picture) % 2), (0, picture.shape[1] % 2), (0, 0)]
+        )  # sides must be even
         if not stream.codec_context.is_open:
             stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
         video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))

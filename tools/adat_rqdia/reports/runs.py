@@ -15,8 +15,8 @@ from adat_rqdia.errors import RunError, require
 from adat_rqdia.reports.benchmarks import ATARI, BENCHMARKS, DMC, PROCGEN
 
 SCRIPTS = {"adat_rainbow": ATARI, "rqdia_der_atari": ATARI, "adat_ppo_procgen": PROCGEN, "rqdia_drq_dmc": DMC}
-FIELDS = dict(script=str, method=str, env=str, seed=int, steps=int, started=int, args=dict, defaults=dict)
-OLDER = {"trained_by": ["format-1"], "defaults": {}, "own_env": False, "device": None, "started": 0}
+FIELDS = dict(script=str, method=str, env=str, seed=int, steps=int, id=str, args=dict, defaults=dict)
+OLDER: Any = {"code": "format-1", "defaults": {}, "device": None, "id": ""}
 LEVELS = {"returns": "test", "train_returns": "training"}
 
 
@@ -28,17 +28,19 @@ class Notes(list[str]):
 
 def read(path: Path) -> dict[str, Any]:
     run = OLDER | json.loads(path.read_bytes())
-    require(run["format"] in (1, 2), f"format is {run['format']}, and this tool reads formats 1 and 2")
+    require(run["format"] in (1, 2, 3), f"format is {run['format']}, and this tool reads formats 1 to 3")
     for name, kind in FIELDS.items():
         require(type(run.get(name)) is kind, f"{name} is missing, or is not of type {kind.__name__}")
     run["file"] = str(run.get("file", f"{run['script']}.py"))
+    run.setdefault("own_env", not run["env"].isidentifier())  # an id has a colon or a version
+    run["started"] = float(run["id"]) if "." in run["id"] else 0.0  # before format 3, an id was no time
     benchmark = BENCHMARKS["own"] if run["own_env"] else SCRIPTS[run["script"]]
     if benchmark is PROCGEN and run["args"].get("distribution_mode", "easy") != "easy":
         benchmark = BENCHMARKS["procgen_not_easy"]
     returns = {(LEVELS[k], int(e["step"])): e[k] for e in run["evaluations"] for k in LEVELS if k in e}
     curve = {point: fmean(each) for point, each in returns.items()} | {("test", run["steps"]): run["score"]}
     require(all(map(math.isfinite, curve.values())), "a score is not finite")
-    code = " then ".join(run["trained_by"])
+    code = " then ".join(run.get("trained_by", [run["code"]]))
     return run | {"path": path, "benchmark": benchmark, "code": code, "returns": returns, "curve": curve}
 
 

@@ -1,12 +1,16 @@
 """One run of a sweep: how to start it, and what its folder says about it."""
 
+import json
 import os
-import re
 import shlex
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from adat_rqdia.sweeps.modules import fingerprint
+
+MODULES_FILE = "sweep.json"  # in a run folder: the local modules that its run was started with
 
 
 @dataclass(frozen=True)
@@ -15,8 +19,7 @@ class Job:
     command: tuple[str, ...]
     folder: Path
     settings: dict[str, Any] = field(compare=False)
-    cuda: bool = True
-    source: str | None = None  # the script's text when the sweep began, unless edits are allowed
+    sources: dict[str, str] = field(compare=False, default_factory=dict)  # fingerprints as the sweep began
 
     def __str__(self) -> str:
         return f"{self.method} on {self.settings['env']}, seed {self.settings['seed']}"
@@ -27,14 +30,16 @@ class Job:
 
     def start(self, threads: int, variables: dict[str, str], **options: Any) -> subprocess.Popen:
         """Start the script. An OMP_NUM_THREADS of the user's overrides `threads`."""
-        if self.source and Path(self.command[1]).read_text("utf-8") != self.source:
-            self.note(message := f"{self.command[1]} has been edited since the sweep began")
+        sources = {path: fingerprint(path) for path in self.sources}
+        if sources != self.sources and "--allow-edits" not in self.command:
+            self.note(message := "its code has been edited since the sweep began")
             raise OSError(message)
-        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "TQDM_MININTERVAL": "5", **variables}
         self.note(f"$ {shlex.join(self.command)}")
+        (self.folder / MODULES_FILE).write_text(json.dumps(sources))
+        variables = {"OMP_NUM_THREADS": str(threads), **os.environ, "TQDM_MININTERVAL": "5", **variables}
         with self.log.open("ab") as log:
-            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            return subprocess.Popen(self.command, env=environment, **streams, **options)
+            options |= {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "env": variables}
+            return subprocess.Popen(self.command, **options)
 
     def note(self, line: str) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -45,18 +50,6 @@ class Job:
         """The plan has made sure that any result in the folder is this run's."""
         return (self.folder / "result.json").exists()
 
-    def fraction_done(self) -> float:
-        """As the script's own progress bar last showed it."""
-        percentages = re.findall(r"(\d+)%\|", self.log_tail())
-        return int(percentages[-1]) / 100 if percentages else 0.0
-
     def last_words(self) -> str:
-        return (self.log_tail().strip().splitlines() or ["nothing was logged"])[-1]
-
-    def log_tail(self) -> str:
-        try:
-            with self.log.open("rb") as log:
-                log.seek(max(0, self.log.stat().st_size - 8192))
-                return log.read().decode(errors="replace")
-        except OSError:
-            return ""
+        lines = self.log.read_text("utf-8", "replace").strip().splitlines() if self.log.exists() else []
+        return (lines or ["nothing was logged"])[-1]

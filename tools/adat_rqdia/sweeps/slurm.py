@@ -9,23 +9,21 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import submitit
 from submitit.core.utils import FailedJobError
+from tqdm import tqdm
 
-from adat_rqdia.errors import RunError
+from adat_rqdia.errors import RunError, require
 from adat_rqdia.sweeps.job import Job
-from adat_rqdia.sweeps.progress import Progress
+from adat_rqdia.sweeps.local import Endings
 
 JOB_NAME = "adat-rqdia"
 ID_FILE = "slurm_job.txt"  # in a run folder: the latest Slurm job that was given the run
-MAX_TIMEOUTS = 100  # ends the requeueing of a run whose time limit is too short for any progress
-POLL_SECONDS = 10
 # For each of our options, those of the user's that Slurm refuses beside it, or that say the same thing.
 REPLACED_BY = {
     "mem": "mem(-per-.*)?=",
@@ -35,90 +33,104 @@ REPLACED_BY = {
 }
 
 
-@dataclass(frozen=True)
-class Resources:
+class Resources(NamedTuple):
     """With --slurm: what each run asks for."""
 
-    partition: str | None = None
-    """by default the cluster's"""
-    minutes: int = 240
-    """the time limit; a run that needs longer is requeued"""
-    cpus: int = 4
-    """cores"""
-    gpus: int = 1
-    """1 or 0"""
-    memory_gb: int = 16
-    """main memory"""
-    sbatch: tuple[str, ...] = ()
-    """further options of sbatch, without their dashes, as in: account=lab qos=low"""
+    partition: str | None = None  # by default the cluster's
+    minutes: int = 240  # the time limit; a run that needs longer is requeued
+    cpus: int = 4  # cores
+    gpus: int = 1  # 1 or 0
+    memory_gb: int = 16  # main memory
+    sbatch: tuple[str, ...] = ()  # further options of sbatch, without their dashes, as in: account=lab
 
     def check(self) -> None:
-        # Slurm warns a job 90 to 150 seconds before its limit.
         for name, low in {"minutes": 5, "cpus": 1, "gpus": 0, "memory_gb": 1}.items():
-            if getattr(self, name) < low:
-                raise RunError(f"--job.{name.replace('_', '-')} must be at least {low}, not {getattr(self, name)}")
+            require(getattr(self, name) >= low, f"--job.{name.replace('_', '-')} must be at least {low}")
         for option in [*self.sbatch, f"partition={self.partition}"]:
-            if not re.fullmatch(r"[a-z][a-z_-]*(=.+)?", option):
-                raise RunError(f"{option!r} is no option of sbatch. Write NAME=VALUE or NAME, on one line")
-            if option.partition("=")[0].replace("_", "-") in ("job-name", "array", "signal", "output"):
-                raise RunError(f"--job.sbatch {option}: the sweep needs to set this option itself")
+            plain = re.fullmatch(r"[a-z][a-z_-]*(=.+)?", option)
+            require(plain, f"{option!r} is no option of sbatch. Write NAME=VALUE or NAME, on one line")
+            require(
+                not re.match("(job.name|array|signal|output)=", option), f"the sweep itself sets {option}"
+            )
 
     def options(self) -> dict[str, Any]:
         """For sbatch, spelt as submitit wants them."""
-        ours = {"partition": self.partition, "time": self.minutes, "cpus_per_task": self.cpus, "requeue": True}
-        ours |= {"gpus_per_node": self.gpus, "mem": f"{self.memory_gb}G"}
+        ours = dict(partition=self.partition, time=self.minutes, cpus_per_task=self.cpus, requeue=True)
+        ours |= dict(gpus_per_node=self.gpus, mem=f"{self.memory_gb}G")
         for name, rivals in REPLACED_BY.items():
             if any(re.match(rivals, option.replace("_", "-")) for option in self.sbatch):
                 del ours[name]
-        theirs = {name.replace("-", "_"): value or True for name, _, value in (o.partition("=") for o in self.sbatch)}
+        pairs = (option.partition("=") for option in self.sbatch)
+        theirs = {name.replace("-", "_"): value or True for name, _, value in pairs}
         return {name: value for name, value in ours.items() if value} | theirs
 
 
 class Task(submitit.helpers.Checkpointable):
-    """What runs on a node: the script, which is told to save when the job is about to end."""
+    """What runs on a node: the script, requeued when its time is up."""
 
     def __call__(self, job: Job, needs_gpu: bool) -> None:
-        if needs_gpu and job.cuda and not import_module("torch").cuda.is_available():
-            job.note("error: torch cannot use this job's GPU. Install a torch for the node's driver, or --job.gpus 0")
-            sys.exit(f"No usable GPU. The log: {job.log}")
+        number, checkpoint = submitit.JobEnvironment().job_id, job.folder / "checkpoint.pt"
+        start = (
+            f"Slurm starts job {number} from checkpoint {checkpoint.exists() and checkpoint.stat().st_mtime}"
+        )
+        job.note(start)
+        if job.log.read_bytes().count(f"{start}\n".encode()) > 2:
+            fail(
+                job,
+                "requeued twice with no new checkpoint. Raise --job.minutes, or lower --checkpoint-seconds",
+            )
+        if needs_gpu and "--no-cuda" not in job.command and not import_module("torch").cuda.is_available():
+            fail(job, "torch cannot use this job's GPU. Install a torch for its driver, or add --job.gpus 0")
+
+        def stop(*_: object) -> None:
+            script.kill()
+            if queue().get(number) == "RUNNING":  # only warned, of its time limit or of pre-emption
+                requeue(signal.SIGUSR2, None)
+            sys.exit("Stopped by Slurm")
+
+        # Slurm signals every process of the job, and the script's end must not be taken for a failure.
         threads = int(os.environ.get("SLURM_CPUS_PER_TASK") or len(os.sched_getaffinity(0)))
-        received: list[int] = []
-
-        def stop(number: int, _frame: object) -> None:
-            received.append(number)
-            script.terminate()
-            print(f"{signal.Signals(number).name}: stopping the script", flush=True)
-
-        # Slurm sends its warning of the time limit to every process of the job, and it would kill the script.
-        script = job.start(threads, {}, preexec_fn=partial(signal.signal, signal.SIGUSR2, signal.SIG_IGN))
-        requeue: Any = signal.signal(signal.SIGUSR2, stop)  # submitit's handler, which must wait for the checkpoint
+        deaf = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGUSR2, signal.SIGTERM])
+        script = job.start(threads, {}, preexec_fn=deaf)
+        requeue: Any = signal.signal(signal.SIGUSR2, stop)  # submitit's own handler
         signal.signal(signal.SIGTERM, stop)
-        status = script.wait()
-        stopped = received and status in (128 + signal.SIGTERM, -signal.SIGTERM)
-        # A job that still counts as running was only warned, of its time limit or of pre-emption, and would end for
-        # good if it exited now. Any other has been cancelled or requeued already.
-        if stopped and queue().get(submitit.JobEnvironment().job_id) == "RUNNING":
-            requeue(signal.SIGUSR2, None)
-        if status:
+        if status := script.wait():
             sys.exit(f"The script ended with status {status}. Its log: {job.log}")
 
 
-def run_on_slurm(jobs: Sequence[Job], resources: Resources, limit: int | None, out: Path, progress: Progress) -> None:
+def fail(job: Job, cause: str) -> None:
+    job.note(f"error: {cause}")
+    sys.exit(cause)
+
+
+def run_on_slurm(jobs: Sequence[Job], resources: Resources, limit: int | None, folder: Path) -> Endings:
     """Submit the runs that are not in the queue from an earlier sweep, and wait for all."""
     queued = queue()
     ids = {job: (job.folder / ID_FILE).read_text().strip() for job in jobs if (job.folder / ID_FILE).exists()}
     ids = {job: number for job, number in ids.items() if number in queued}
-    if ids:
-        progress.say(f"Runs already in Slurm's queue: {len(ids)}")
-    if new := [job for job in jobs if job not in ids]:
-        ids |= submit(new, resources, limit, out / "slurm")
-        progress.say(f"Runs submitted as Slurm job {ids[new[0]].partition('_')[0]}: {len(new)}")
-    wait(ids, out / "slurm", progress)
+    new = [job for job in jobs if job not in ids]
+    try:
+        ids |= submit(new, resources, limit, folder) if new else {}
+        tqdm.write(
+            f"Runs submitted: {len(new)}. Already in Slurm's queue: {len(jobs) - len(new)}", sys.stderr
+        )
+        while ids:
+            time.sleep(10)
+            try:
+                queued = queue()
+            except RunError as error:  # a busy controller is no failed run
+                tqdm.write(f"{error}\nTrying again.", sys.stderr)
+                continue
+            for job in [job for job in ids if ids[job] not in queued]:
+                yield job, f"Slurm's log: {folder / f'{ids.pop(job)}_0_log.out'}"
+    except KeyboardInterrupt:
+        slurm("scancel", *ids.values())
+        raise
 
 
 def submit(jobs: Sequence[Job], resources: Resources, limit: int | None, folder: Path) -> dict[Job, str]:
     """Returns each run's job id. `folder` is for submitit's files and Slurm's logs."""
-    executor = submitit.SlurmExecutor(plain_path(folder), max_num_timeout=MAX_TIMEOUTS)
+    executor = submitit.SlurmExecutor(plain_path(folder), max_num_timeout=sys.maxsize)
     options, tools = resources.options(), Path(__file__).resolve().parents[2]
     needs_gpu = any(re.match("gpus|[gt]res.*gpu", f"{name}={value}") for name, value in options.items())
     executor.update_parameters(
@@ -146,44 +158,20 @@ def submit(jobs: Sequence[Job], resources: Resources, limit: int | None, folder:
     return ids
 
 
-def wait(ids: dict[Job, str], folder: Path, progress: Progress) -> None:
-    """Follow the jobs until they have left the queue; cancel them if the sweep is told to stop."""
-    ids, cancelled = dict(ids), False
-    while ids:
-        try:
-            if progress.signal and not cancelled:
-                slurm("scancel", *ids.values())  # sends SIGTERM, so the scripts save
-                cancelled = True
-            states = queue()
-        except RunError as error:
-            if progress.signal:
-                raise RunError(f"{error}\nThe jobs may still be running; see: squeue --name {JOB_NAME}") from error
-            progress.say(f"{error}\nTrying again.")  # a busy controller is no failed run
-        else:
-            for job in [job for job in ids if ids[job] not in states]:
-                progress.ended(job, f"Slurm's log: {folder / f'{ids.pop(job)}_0_log.out'}")
-            progress.show([job for job in ids if states[ids[job]] != "PENDING"])
-        for _ in range(POLL_SECONDS if ids else 0):
-            time.sleep(1)
-            if progress.signal:
-                break
-
-
 def queue() -> dict[str, str]:
-    """The state of each of this user's sweep jobs, by id. submitit would ask sacct, which needs accounting."""
+    """The state of this user's sweep jobs, by id. submitit would ask sacct, which needs accounting."""
     lines = slurm("squeue", "--me", "--all", "--array", "--noheader", f"--name={JOB_NAME}", "--format=%i %T")
     return dict(line.split() for line in lines.splitlines())
 
 
 def slurm(*command: str) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)  # out of Ctrl-C's reach
-    if done.returncode:
-        raise RunError(f"{command[0]} failed: {done.stderr.strip()}")
+    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+    require(not done.returncode, f"{command[0]} failed: {done.stderr.strip()}")
     return done.stdout
 
 
 def plain_path(folder: Path) -> Path:
-    """The folder, or a link to it if Slurm and submitit would read its path as a pattern; the latter has no escape."""
+    """The folder, or a link to it if Slurm and submitit would read its path as a pattern."""
     folder.mkdir(parents=True, exist_ok=True)
     if not re.search(r"[%\\\n]", str(folder)):
         return folder
