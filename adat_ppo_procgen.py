@@ -145,7 +145,7 @@ class Contrast(nn.Module):
         keys = self.key_encoder(self.augment(obs))  # [N, D], of another view
         return queries, keys
 
-    @torch.no_grad
+    @torch.no_grad()
     def update_keys(self, tau: float) -> None:
         """Equation 1, with m = 1 - tau."""
         for key, query in zip(self.key_encoder.parameters(), self.query_encoder.parameters(), strict=True):
@@ -235,15 +235,15 @@ class RewardScaler(nn.Module):
     def forward(self, rewards: Tensor, dones: Tensor) -> Tensor:
         returns = self.gamma * self.returns + rewards
         self.returns[:] = returns * ~dones
-        self.sums.add_((returns[:, None] ** torch.arange(3)).sum(0))
+        self.sums.add_((returns[:, None] ** torch.arange(3)).sum(0))  # the powers 0, 1 and 2
         _, mean, square = self.sums / self.sums[0]
         return rewards / (square - mean**2 + 1e-8).sqrt()
 
 
 # ---- Environment ----
 
-GAMES = "bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper".split()
-GAMES += "maze miner ninja plunder starpilot".split()
+GAMES = """bigfish bossfight caveflyer chaser climber coinrun dodgeball fruitbot heist jumper leaper maze
+    miner ninja plunder starpilot""".split()
 NO_KEY = 4  # the action that does nothing
 
 
@@ -287,7 +287,7 @@ class Procgen(gym.vector.VectorEnv):
 def make_own_env(name: str, repeat: int) -> Any:
     sys.path.insert(0, "")  # so that `module:Id-v0` finds a module in the working directory
     try:
-        env: Any = gym.make(name)
+        env: Any = gym.make(name.lstrip("./:"))
     except (gym.error.Error, ModuleNotFoundError) as error:
         raise RunError(f"--env {name} is none of {GAMES}, and Gymnasium cannot make it: {error}") from error
     shape, actions = env.observation_space.shape or (), env.action_space
@@ -319,7 +319,8 @@ def make_env(args: Args, num_envs: int = 1, test: bool = False) -> Any:
     else:
         makers = [lambda: stack_frames(make_own_env(args.env, args.action_repeat or 1), args.frame_stack, 64)]
         envs = gym.vector.SyncVectorEnv(makers * num_envs, autoreset_mode="SameStep")
-    return wrappers.vector.RecordEpisodeStatistics(envs, stats_key="totals")
+        envs._add_info = lambda infos, info, n: {n: info} | infos  # by game: not every info fits an array
+    return wrappers.vector.RecordEpisodeStatistics(envs)
 
 
 # ---- Agent and training ----
@@ -345,7 +346,7 @@ class Agent(nn.Module):
         hidden = self.hidden(self.encoder(translate(obs, offsets, PAD))).relu()
         return self.policy(hidden).log_softmax(1), self.critic(hidden).squeeze(1)
 
-    @torch.no_grad
+    @torch.no_grad()
     def act(self, obs: Any) -> tuple:
         """Sampled actions, their log-probabilities, the values, and the offsets that gave them."""
         offsets = torch.full((len(obs), 2), PAD // 2, device=self.device)  # centred
@@ -358,7 +359,7 @@ class Agent(nn.Module):
     def value(self, obs: Any) -> Tensor:
         return self.act(obs)[2]
 
-    def update(self, rollout: Rollout, samples: Tensor) -> dict[str, Tensor]:
+    def update(self, rollout: Rollout, samples: Tensor) -> dict:
         """One gradient step on a minibatch. `samples` number the rollout's steps, in random order."""
         args = self.args
         self.optimizer.zero_grad()
@@ -374,7 +375,7 @@ class Agent(nn.Module):
             self.contrast.update_keys(args.key_tau)
         return {name: value.detach() for name, value in logs.items()}
 
-    def ppo_backward(self, rollout: Rollout, samples: Tensor) -> dict[str, Tensor]:
+    def ppo_backward(self, rollout: Rollout, samples: Tensor) -> dict:
         """Accumulate the gradient of PPO's loss, chunk by chunk."""
         args, logs = self.args, dict[str, Tensor]()
         std, mean = torch.std_mean(rollout.advantages.flatten()[samples])
@@ -387,8 +388,8 @@ class Agent(nn.Module):
             value = value_loss(values, old.values, old.values + old.advantages, args.clip_coef)
             entropy = -(log_probs.exp() * log_probs).sum(1).mean()
             (share * (policy + args.vf_coef * value - args.ent_coef * entropy)).backward()
-            kl, cut = log_ratios.expm1() - log_ratios, log_ratios.expm1().abs() > args.clip_coef
-            terms = dict(policy_loss=policy, value_loss=value, entropy=entropy, approx_kl=kl, clipfrac=cut)
+            kl, far = log_ratios.expm1() - log_ratios, log_ratios.expm1().abs() > args.clip_coef  # to log
+            terms = dict(policy_loss=policy, value_loss=value, entropy=entropy, approx_kl=kl, clipfrac=far)
             logs = {name: logs.get(name, 0) + (share * x.detach()).mean() for name, x in terms.items()}
         return logs
 
@@ -411,9 +412,9 @@ def own_randomness(purpose: str) -> Iterator:
         yield
 
 
-def play(agent: Agent, args: Args, test: bool) -> list[float]:
+def play(agent: Agent, args: Args, test: bool) -> list:
     """Each episode has a game of its own and is played to its end, so short episodes are not favoured."""
-    scores: list[float] = []
+    scores: list = []
     while n := min(args.eval_episodes - len(scores), 64):
         with closing(make_env(args, n, test)) as envs, tqdm(desc="Evaluating", leave=False) as bar:
             obs, _ = envs.reset(seed=random.getrandbits(31))
@@ -436,9 +437,9 @@ def evaluate(agent: Agent, args: Args) -> dict:
 
 def train(args: Args) -> float:
     """Train, and return the last evaluation's mean on the test levels."""
-    size, parts = args.num_envs * args.num_steps, args.num_minibatches
+    size, splits = args.num_envs * args.num_steps, args.num_minibatches
     require(args.total_timesteps >= size, f"--total-timesteps must cover a rollout of {size} steps")
-    require(size % parts == 0 and size > parts, f"--num-minibatches must divide {size} steps into 2 or more")
+    require(size % splits == 0 and size > splits, f"--num-minibatches must divide {size} into 2 or more")
     args = Args(**dict(vars(args), env=find_game(args.env) or args.env))  # type: ignore
     device = torch.device("cuda" if args.cuda and torch.cuda.device_count() else "cpu")
     has_bf16 = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
@@ -468,9 +469,9 @@ def train(args: Args) -> float:
                     rewards = rewards.clamp(-10, 10) if args.normalize_rewards else rewards.clamp(-1, 1)
                 rollout.actions[t], rollout.rewards[t], rollout.dones[t] = actions, rewards, dones
                 for n in np.flatnonzero(dones):
-                    run.log_episode(step + n + 1, info["totals"]["r"][n], info["totals"]["l"][n])
+                    run.log_episode(step + n + 1, info["episode"]["r"][n], info["episode"]["l"][n])
                     if not terminated[n]:  # a time limit keeps the bootstrap
-                        rollout.rewards[t, n] += args.gamma * agent.value(info["final_obs"][n][None])[0]
+                        rollout.rewards[t, n] += args.gamma * agent.value(info[n]["final_obs"][None])[0]
                 step += args.num_envs
                 run.bar.update(args.num_envs / 8)  # acting takes about an eighth of the time
             experience = rollout.rewards, rollout.values, rollout.dones, agent.value(obs)
@@ -478,9 +479,9 @@ def train(args: Args) -> float:
 
             logs = []
             for _ in range(args.update_epochs):
-                for samples in torch.randperm(size, device=device).chunk(parts):
+                for samples in torch.randperm(size, device=device).chunk(splits):
                     logs.append(update(samples))
-                    run.bar.update(len(samples) * 7 / 8 // args.update_epochs)
+                    run.bar.update(len(samples) * 7 / 8 // args.update_epochs)  # and learning the rest
             run.log(step, "losses", **{name: sum(log[name] for log in logs) / len(logs) for name in logs[0]})
 
             if step % args.eval_frequency < size and step + size <= args.total_timesteps:
@@ -515,7 +516,7 @@ class Run(ExitStack):
                     saved = load(path) if ".pt" in name else json.loads(path.read_bytes())
                     found |= saved | {"args": settings(Args()) | saved["args"]}
         except Exception as error:
-            raise RunError(f"{path} is in use, damaged or not from this program: {error!r:.80}") from error
+            raise RunError(f"cannot use {path}, which may be locked or damaged: {error!r:.80}") from error
         require(found["format"] in (2, 3), f"{folder} has another format. Run tools/migrate.py on it")
         changed = {flag: value for flag, value in found["args"].items() if value != settings(args).get(flag)}
         require(not changed, f"{folder} holds a run with {changed}")
@@ -538,7 +539,7 @@ class Run(ExitStack):
             self.enter_context(import_module("wandb").init(**tracked, sync_tensorboard=True))
         self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.step + 1))
         self.writer.add_text("hyperparameters", f"    {settings(args)}")
-        print(f"{args.method} on {args.env}, device {parts['agent'].device}. To continue: --run-dir {folder}")
+        print(f"{args.method} on {args.env}, {parts['agent'].device}. To continue, add --run-dir {folder}")
         bar = tqdm(total=args.total_timesteps, initial=self.step, unit_scale=True, smoothing=0.01, miniters=0)
         self.bar = self.enter_context(bar)
 
@@ -581,7 +582,7 @@ class Run(ExitStack):
         args, agent, score = self.args, self.parts["agent"], float(np.mean(returns["returns"]))
         versions = {package.name: package.version for package in metadata.distributions()}
         result = dict(method=args.method, env=args.env, seed=args.seed, steps=step, score=score)
-        self.write("model.pt", weights=agent.cpu().state_dict())
+        self.write("model.pt", weights=agent.cpu().state_dict(), evaluations=[])
         self.write("result.json", **result, device=str(agent.device), versions=versions)
         (self.folder / "checkpoint.pt").unlink(missing_ok=True)
         tqdm.write(f"Score {score:g} at step {step}. Results: {self.folder}")

@@ -137,7 +137,7 @@ class Contrast(nn.Module):
         keys = self.key_encoder(self.augment(obs))  # [N, D], of another view
         return queries, keys
 
-    @torch.no_grad
+    @torch.no_grad()
     def update_keys(self, tau: float) -> None:
         """Equation 1, with m = 1 - tau."""
         for key, query in zip(self.key_encoder.parameters(), self.query_encoder.parameters(), strict=True):
@@ -173,8 +173,8 @@ class Encoder(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         x = F.pad(obs, [0, self.reach - obs.shape[3], 0, self.reach - obs.shape[2]])  # cuts, or adds black
-        x = x.contiguous(memory_format=torch.channels_last).float()  # the fastest layout
-        x = F.conv2d(x, self.conv1.weight / 255, self.conv1.bias, stride=5)  # cheaper than dividing pixels
+        x = torch.stack(x.unbind(1), 3).movedim(3, 1).float()  # channels last in memory, which is fastest
+        x = F.conv2d(x, self.conv1.weight / 255, self.conv1.bias, 5)  # conv1, sparing the pixels a division
         return self.conv2(x.relu_()).relu_().flatten(1)
 
 
@@ -242,7 +242,7 @@ class Replay(nn.Module):
         self.finish_steps(keep=0, terminal=False)  # a time limit keeps the bootstrap
         self.add_frame(obs, age=0)
 
-    def add(self, action: int, reward: float, next_obs: Tensor, terminal: bool) -> None:
+    def add(self, action: int, reward: float, next_obs: Tensor, terminal: Any) -> None:
         self.actions[self.slot].fill_(action)  # unlike an assignment, this does not wait for a GPU
         self.waiting.append(reward)
         self.add_frame(next_obs, age=self.ages[self.slot] + 1)
@@ -303,13 +303,13 @@ def find_game(name: str) -> str | None:
     """The game that is meant by ms_pacman, MsPacman, ALE/MsPacman-v5 or MsPacmanNoFrameskip-v4, if any."""
     import_module("ale_py")  # registers the games
     games = {s.name.lower(): s.kwargs["game"] for s in gym.registry.values() if s.namespace == "ALE"}
-    return games.get(re.sub(r".*ale/|noframeskip|-v[45]$|[\W_]", "", name.lower()))
+    return games.get(re.sub(r"ale_py:|ale/|noframeskip|deterministic|-v[45]$|[\W_]", "", name.lower()))
 
 
 def make_own_env(name: str) -> Any:
     sys.path.insert(0, "")  # so that `module:Id-v0` finds a module in the working directory
     try:
-        env: Any = gym.make(name)
+        env: Any = gym.make(name.lstrip("./:"))
     except (gym.error.Error, ModuleNotFoundError) as error:
         raise RunError(f"--env {name} is no Atari game, and Gymnasium cannot make it: {error}") from error
     shape, actions = env.observation_space.shape or (), env.action_space
@@ -359,7 +359,7 @@ class Agent(nn.Module):
         adam = partial(torch.optim.Adam, fused=True, capturable=args.cudagraphs)
         self.optimizer = adam(self.trained, args.learning_rate, eps=1.5e-4)
 
-    @torch.no_grad
+    @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         """The greedy actions. In training, new noise at every step is all the exploration there is."""
         if self.training:
@@ -367,7 +367,7 @@ class Agent(nn.Module):
         obs = F.pad(obs, [4] * 4) if self.args.translate_rl else obs  # the middle one of the translations
         return self.online.q_values(self.online(obs)).argmax(1)
 
-    def update(self, replay: Replay, beta: Tensor) -> dict[str, Tensor]:
+    def update(self, replay: Replay, beta: Tensor) -> dict:
         args = self.args
         slots, weights = replay.sample(args.batch_size, beta)
         obs, next_obs = replay.observations(slots), replay.observations(replay.next_slots[slots])
@@ -424,7 +424,7 @@ def own_randomness(purpose: str) -> Iterator:
         yield
 
 
-def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
+def evaluate(agent: Agent, args: Args) -> dict:
     """Raw scores of whole games. One action in a thousand is random, which gets a stuck game going again."""
     returns = [0.0] * args.eval_episodes
     with own_randomness(f"evaluate {args.seed}"), make_env(args) as env:
@@ -454,7 +454,7 @@ def train(args: Args) -> float:
         if (score := run.open(args, agent=agent, optimizer=agent.optimizer, replay=replay)) is not None:
             return score
 
-        done, game = True, find_game(args.env)
+        game, done = find_game(args.env), True  # so the first step begins an episode
         for step in range(run.step + 1, args.total_timesteps + 1):
             if done:  # between episodes, a checkpoint needs no simulator's or generator's state
                 run.checkpoint(step - 1)
@@ -471,18 +471,18 @@ def train(args: Args) -> float:
             if step % args.target_network_frequency == 0:
                 agent.target.load_state_dict(agent.online.state_dict())
 
-            lives = info.get("lives", 0)
+            lives = game and info["lives"]  # on Atari, losing one ends the bootstrap
             next_obs, reward, terminated, truncated, info = env.step(action)
             obs = torch.as_tensor(next_obs, device=device)
             rewards.append(reward)
             reward = float(np.sign(reward) if game else reward)  # Atari's protocol clips them for learning
-            replay.add(action, reward, obs, terminal=terminated or info.get("lives", 0) < lives)
+            replay.add(action, reward, obs, terminated or (game and info["lives"] < lives))
             run.bar.update()
             if done := terminated or truncated:
                 run.log_episode(step, sum(rewards), len(rewards))
-                values = list(accumulate(rewards[::-1], lambda later, now: now + args.gamma * later))
-                inside = game or args.v_min <= min(values) <= max(values) <= args.v_max  # or atoms clip them
-                require(inside, f"widen --v-min, --v-max: returns reach {min(values):g} to {max(values):g}")
+                to_go = list(accumulate(rewards[::-1], lambda later, now: now + args.gamma * later))
+                inside = game or args.v_min <= min(to_go) <= max(to_go) <= args.v_max  # within the atoms
+                require(inside, f"widen --v-min, --v-max: returns reach {min(to_go):g} to {max(to_go):g}")
 
             if step % args.eval_frequency == 0 and step < args.total_timesteps:
                 run.log_evaluation(step, evaluate(agent.eval(), args))
@@ -516,7 +516,7 @@ class Run(ExitStack):
                     saved = load(path) if ".pt" in name else json.loads(path.read_bytes())
                     found |= saved | {"args": settings(Args()) | saved["args"]}
         except Exception as error:
-            raise RunError(f"{path} is in use, damaged or not from this program: {error!r:.80}") from error
+            raise RunError(f"cannot use {path}, which may be locked or damaged: {error!r:.80}") from error
         require(found["format"] in (2, 3), f"{folder} has another format. Run tools/migrate.py on it")
         changed = {flag: value for flag, value in found["args"].items() if value != settings(args).get(flag)}
         require(not changed, f"{folder} holds a run with {changed}")
@@ -539,7 +539,7 @@ class Run(ExitStack):
             self.enter_context(import_module("wandb").init(**tracked, sync_tensorboard=True))
         self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.step + 1))
         self.writer.add_text("hyperparameters", f"    {settings(args)}")
-        print(f"{args.method} on {args.env}, device {parts['agent'].device}. To continue: --run-dir {folder}")
+        print(f"{args.method} on {args.env}, {parts['agent'].device}. To continue, add --run-dir {folder}")
         bar = tqdm(total=args.total_timesteps, initial=self.step, unit_scale=True, smoothing=0.01, miniters=0)
         self.bar = self.enter_context(bar)
 
@@ -582,7 +582,7 @@ class Run(ExitStack):
         args, agent, score = self.args, self.parts["agent"], float(np.mean(returns["returns"]))
         versions = {package.name: package.version for package in metadata.distributions()}
         result = dict(method=args.method, env=args.env, seed=args.seed, steps=step, score=score)
-        self.write("model.pt", weights=agent.cpu().state_dict())
+        self.write("model.pt", weights=agent.cpu().state_dict(), evaluations=[])
         self.write("result.json", **result, device=str(agent.device), versions=versions)
         (self.folder / "checkpoint.pt").unlink(missing_ok=True)
         tqdm.write(f"Score {score:g} at step {step}. Results: {self.folder}")

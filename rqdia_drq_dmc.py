@@ -132,7 +132,7 @@ def squashed_sample(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tenso
     return u.tanh(), (gaussian - squashing).sum(1)
 
 
-@torch.no_grad
+@torch.no_grad()
 def initialise(layer: Any) -> None:
     if isinstance(layer, nn.Linear):
         nn.init.orthogonal_(layer.weight)
@@ -289,7 +289,7 @@ class Control(gym.Env):
 def make_own_env(name: str, repeat: int) -> Any:
     sys.path.insert(0, "")  # so that `module:Id-v0` finds a module in the working directory
     try:
-        env: Any = gym.make(name)
+        env: Any = gym.make(name.lstrip("./:"))
     except (gym.error.Error, ModuleNotFoundError) as error:
         raise RunError(f"--env {name} is no domain_task, and Gymnasium cannot make it: {error}") from error
     shape, actions = env.observation_space.shape or (), env.action_space
@@ -346,7 +346,7 @@ class Agent(nn.Module):
         self.critic_optimizer = adam(self.critic.parameters())
         self.actor_optimizer = adam([{"params": self.actor.parameters()}, temperature])
 
-    @torch.no_grad
+    @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         return self.actor(self.critic.encoder.maps(obs))[0]
 
@@ -379,7 +379,7 @@ class Agent(nn.Module):
         self.critic_optimizer.step()
         return obs, {name: value.detach() for name, value in logs.items()}
 
-    def update_actor(self, obs: Tensor) -> dict[str, Tensor]:
+    def update_actor(self, obs: Tensor) -> dict:
         """One gradient step on the actor and the temperature, from the clean view."""
         with self.autocast():
             with torch.no_grad():  # only the critic's loss trains the convolutions
@@ -396,7 +396,7 @@ class Agent(nn.Module):
         logs = dict(actor_loss=actor_loss, alpha_loss=alpha_loss, alpha=alpha, entropy=entropy)
         return {name: value.detach() for name, value in logs.items()}
 
-    @torch.no_grad
+    @torch.no_grad()
     def update_target(self) -> None:
         for name, target in self.target.named_parameters():
             tau = self.args.encoder_tau if "encoder" in name else self.args.tau
@@ -421,7 +421,7 @@ def own_randomness(purpose: str) -> Iterator:
         yield
 
 
-def evaluate(agent: Agent, args: Args) -> dict[str, list[float]]:
+def evaluate(agent: Agent, args: Args) -> dict:
     """Returns of whole episodes under the policy's mean action."""
     returns = [0.0] * args.eval_episodes
     with own_randomness(f"evaluate {args.seed}"), make_env(args) as env:
@@ -516,7 +516,7 @@ class Run(ExitStack):
                     saved = load(path) if ".pt" in name else json.loads(path.read_bytes())
                     found |= saved | {"args": settings(Args()) | saved["args"]}
         except Exception as error:
-            raise RunError(f"{path} is in use, damaged or not from this program: {error!r:.80}") from error
+            raise RunError(f"cannot use {path}, which may be locked or damaged: {error!r:.80}") from error
         require(found["format"] in (2, 3), f"{folder} has another format. Run tools/migrate.py on it")
         changed = {flag: value for flag, value in found["args"].items() if value != settings(args).get(flag)}
         require(not changed, f"{folder} holds a run with {changed}")
@@ -539,7 +539,7 @@ class Run(ExitStack):
             self.enter_context(import_module("wandb").init(**tracked, sync_tensorboard=True))
         self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.step + 1))
         self.writer.add_text("hyperparameters", f"    {settings(args)}")
-        print(f"{args.method} on {args.env}, device {parts['agent'].device}. To continue: --run-dir {folder}")
+        print(f"{args.method} on {args.env}, {parts['agent'].device}. To continue, add --run-dir {folder}")
         bar = tqdm(total=args.total_timesteps, initial=self.step, unit_scale=True, smoothing=0.01, miniters=0)
         self.bar = self.enter_context(bar)
 
@@ -582,7 +582,7 @@ class Run(ExitStack):
         args, agent, score = self.args, self.parts["agent"], float(np.mean(returns["returns"]))
         versions = {package.name: package.version for package in metadata.distributions()}
         result = dict(method=args.method, env=args.env, seed=args.seed, steps=step, score=score)
-        self.write("model.pt", weights=agent.cpu().state_dict())
+        self.write("model.pt", weights=agent.cpu().state_dict(), evaluations=[])
         self.write("result.json", **result, device=str(agent.device), versions=versions)
         (self.folder / "checkpoint.pt").unlink(missing_ok=True)
         tqdm.write(f"Score {score:g} at step {step}. Results: {self.folder}")

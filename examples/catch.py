@@ -1,8 +1,8 @@
 """Catch, a small Gymnasium game that the scripts learn in about a minute on a CPU.
 
-A ball falls down a 7x7 board, and a paddle on the bottom row moves left, stays or moves right. An episode is six
-steps, and its return is 1 for a catch and -1 for a miss. CatchDistracting-v0 has one of 8 grey backgrounds behind
-each episode, and CatchUnseen-v0 one of 10,000 others.
+A ball falls down a 7x7 board, and a paddle on the bottom row moves left, stays or moves right. An episode is
+six steps, and its return is 1 for a catch and -1 for a miss. CatchDistracting-v0 has one of 8 grey
+backgrounds behind each episode, and CatchUnseen-v0 one of 10,000 others.
 
     python adat_rainbow.py --env examples.catch:Catch-v0 --total-timesteps 1200 --learning-starts 300 \
         --n-step 6 --target-network-frequency 200 --learning-rate 5e-4 --eval-episodes 100

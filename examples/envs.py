@@ -9,6 +9,7 @@ For another, copy this file and register it at the end.
 
 import os
 import sys
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -84,8 +85,8 @@ def minigrid(id: str) -> gym.Env:
     return ImgObsWrapper(RGBImgPartialObsWrapper(gym.make(id)))
 
 
-gym.register("MiniGridEmpty-v0", lambda: minigrid("MiniGrid-Empty-5x5-v0"))
-gym.register("CartPolePixels-v0", lambda: rendered("CartPole-v1"))
-gym.register("HopperPixels-v0", lambda: rendered("Hopper-v5", width=148, height=148))
-gym.register("HighwayPixels-v0", lambda: rendered("highway_env:highway-fast-v0"))
-gym.register("Crafter-v0", Crafter)
+gym.register("MiniGridEmpty-v0", partial(minigrid, "MiniGrid-Empty-5x5-v0"))
+gym.register("CartPolePixels-v0", partial(rendered, "CartPole-v1"))
+gym.register("HopperPixels-v0", partial(rendered, "Hopper-v5", width=148, height=148))
+gym.register("HighwayPixels-v0", partial(rendered, "highway_env:highway-fast-v0"))
+gym.register("Crafter-v0", f"{__name__}:Crafter")

@@ -196,7 +196,7 @@ def released(commit, name, path):
 
 
 def assert_gradients(module, reference, loss):
-    """The gradients that `module` holds are those of `loss` for its float64 copy, and it holds no others."""
+    """The gradients that `module` holds are those of `loss` for its float64 copy, and no others."""
     trained = {name: p for name, p in reference.named_parameters() if p.requires_grad}
     expected = dict(
         zip(trained, torch.autograd.grad(loss, list(trained.values()), allow_unused=True), strict=True)
@@ -219,7 +219,8 @@ def write_package(folder):
     (folder / "mygame/grid.py").write_text(
         "import gymnasium as gym\n"
         "class Grid(gym.Env):\n"
-        "    observation_space, action_space = gym.spaces.Box(0, 255, (8, 8), 'uint8'), gym.spaces.Discrete(2)\n"
+        "    observation_space = gym.spaces.Box(0, 255, (8, 8), 'uint8')\n"
+        "    action_space = gym.spaces.Discrete(2)\n"
         "    def reset(self, seed=None, options=None):\n"
         "        return self.observation_space.high.copy(), {}\n"
         "    def step(self, action):\n"

@@ -1,7 +1,8 @@
-"""A stand-in GPU that computes on the CPU: real values, CUDA's rules about devices, and graphs by record and replay.
+"""A stand-in GPU on the CPU: real values, CUDA's rules about devices, and graphs by record and replay.
 
-A "cuda" tensor wraps a CPU tensor. To C++ it is on the meta device (autograd needs one that it knows), and to Python
-on cuda. It has a random stream of its own. It does not run CUDA's kernels, streams or allocator.
+A "cuda" tensor wraps a CPU tensor. To C++ it is on the meta device (autograd needs one that it knows),
+and to Python on cuda. It has a random stream of its own. It does not
+run CUDA's kernels, streams or allocator.
 """
 
 import collections

@@ -41,7 +41,9 @@ def test_the_edit_applies_and_its_loss_is_logged(tmp_path):
         text = text.replace(old, new)
     (tmp_path / "idea.py").write_text(text)
     idea = load_script(tmp_path / "idea.py")
-    idea.train(idea.Args(**CATCH | dict(total_timesteps=100, learning_starts=99), q_penalty=1, run_dir=tmp_path))
+    idea.train(
+        idea.Args(**CATCH | dict(total_timesteps=100, learning_starts=99), q_penalty=1, run_dir=tmp_path)
+    )
     assert logged(tmp_path)["losses/q_penalty"][0][1] > 0
 
 

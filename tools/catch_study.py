@@ -6,39 +6,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib
 import numpy as np
+import pandas as pd
 import torch
-import torch.nn.functional as F
 import tyro
-from matplotlib.figure import Figure
 from scipy.stats import t as student
 from torch import Tensor
 
-from adat_rqdia.errors import one_line_errors, require
+from adat_rqdia.cli import require, tool
 from adat_rqdia.files import read, replacing
 from adat_rqdia.models import load_model
-from adat_rqdia.reports.figures import STYLE
+from adat_rqdia.reports import figures, text
 from adat_rqdia.scripts import load_script
 from saliency import saliency_map
 
-METHODS: dict[str, tuple[str, dict[str, Any]]] = {  # the first is the baseline
-    "DER": ("rqdia_der_atari", {"aux": "none"}),
-    "ADAT+": ("adat_rainbow", {}),
-    "CURL": ("adat_rainbow", {"aux": "curl", "unbiased_sampling": False}),
-    "DER+rQdia": ("rqdia_der_atari", {}),
-}
+DER, ADAT = load_script("rqdia_der_atari"), load_script("adat_rainbow")
+METHODS: dict[str, Any] = {"DER": (DER, {"aux": "none"}), "ADAT+": (ADAT, {})}
+METHODS |= {"CURL": (ADAT, {"aux": "curl", "unbiased_sampling": False}), "DER+rQdia": (DER, {})}
 SETTINGS = dict(env="examples.catch:CatchDistracting-v0", total_timesteps=2000, learning_starts=300, n_step=6)
 SETTINGS |= dict(target_network_frequency=200, learning_rate=5e-4, eval_frequency=100, eval_episodes=50)
-UNSEEN, EPISODES, MAPS, GOAL = "examples.catch:CatchUnseen-v0", 200, 10, 0.5
-MEASURES = {
-    "seen": "Return, training backgrounds",
-    "unseen": "Return, other backgrounds",
-    "saliency": "Saliency on ball and paddle",
-    "shift": "Change of Q under a shift",
-    "flips": "Actions changed by a shift",
-    "steps": f"Steps to a return of {GOAL}",
-}
+UNSEEN, EPISODES, MAPS = "examples.catch:CatchUnseen-v0", 200, 10
+MEASURES = dict(seen="Return, training backgrounds", unseen="Return, other backgrounds")
+MEASURES |= dict(saliency="Saliency on ball and paddle", shift="Change of Q under a shift")
+MEASURES |= dict(flips="Actions changed by a shift", steps="Steps to a return of 0.5")
 
 
 class Args(NamedTuple):
@@ -50,7 +40,7 @@ class Args(NamedTuple):
 
 def saliency_share(q_values: Callable[[Tensor], Tensor], states: Tensor) -> float:
     """The mean share of a map that lies where its 5x5 patch touches the ball or the paddle, in any frame."""
-    near = F.max_pool2d((states == 255).any(1).float(), 5, stride=1, padding=2)  # [N, H, W]
+    near = torch.max_pool2d((states == 255).any(1).float(), 5, stride=1, padding=2)  # [N, H, W]
     maps = torch.stack([saliency_map(lambda batch: q_values(batch).amax(1), obs) for obs in states])
     return ((maps * near).sum((1, 2)) / maps.sum((1, 2))).nanmean().item()
 
@@ -61,109 +51,48 @@ def shift_effects(q: Tensor, shifted_q: Tensor) -> dict[str, float]:
     return {"shift": change.item(), "flips": (shifted_q.argmax(1) != q.argmax(1)).float().mean().item()}
 
 
-def random_states(script: Any, args: Any) -> Tensor:
-    """The same states of random play for every model: [N, C, H, W]."""
-    rng, states = np.random.default_rng(0), []
-    with script.make_env(args) as env:
-        for episode in range(EPISODES):
-            obs, done = env.reset(seed=episode)[0], False
-            while not done:
-                states.append(obs)
-                obs, _, done, _, _ = env.step(int(rng.integers(3)))
-    return torch.as_tensor(rng.permutation(np.stack(states)))
-
-
 def train_and_measure(method: str, seed: int, runs: Path) -> dict[str, Any]:
-    name, flags = METHODS[method]
-    script = load_script(name)
+    script, flags = METHODS[method]
     args = script.Args(**SETTINGS, **flags, seed=seed, cuda=False, run_dir=runs / f"{method}__{seed}")
     script.train(args)
-    result, agent = (
-        read(args.run_dir / "result.json"),
+    agent, result = (
         load_model(args.run_dir, cuda=False, env=args.env).agent,
+        read(args.run_dir / "result.json"),
     )
-    curve = [[each["step"], np.mean(each["returns"])] for each in result["evaluations"]]
-    found = dict(method=method, seed=seed, code=result["code"], curve=curve)
-    found["steps"] = next((step for step, score in curve if score >= GOAL), args.total_timesteps)
+    reached = [each["step"] for each in result["evaluations"] if np.mean(each["returns"]) >= 0.5]
+    found = dict(method=method, seed=seed, code=result["code"], steps=min(reached, default=result["steps"]))
     for key, env in [("seen", args.env), ("unseen", UNSEEN)]:
-        other = replace(args, env=env, eval_episodes=EPISODES)
-        found[key] = np.mean(script.evaluate(agent, other)["returns"])
-    states = random_states(script, args)
-
-    def q_values(obs: Tensor) -> Tensor:
-        return agent.online.q_values(agent.online(obs)).detach()
-
+        found[key] = np.mean(
+            script.evaluate(agent, replace(args, env=env, eval_episodes=EPISODES))["returns"]
+        )
+    rng, game = np.random.default_rng(0), script.make_env(args)  # the same random play for every model
+    played = [game.step(rng.integers(3)) if t else game.reset(seed=n) for n, t in np.ndindex(EPISODES, 6)]
+    states = torch.as_tensor(rng.permutation(np.stack([outcome[0] for outcome in played])))
+    q_values = torch.no_grad()(lambda obs: agent.online.q_values(agent.online(obs)))
     torch.manual_seed(0)
-    found |= shift_effects(q_values(states), q_values(load_script("rqdia_der_atari").random_shift(states)))
+    found |= shift_effects(q_values(states), q_values(DER.random_shift(states)))
     return found | {"saliency": saliency_share(q_values, states[:MAPS])}
 
 
-def interval(values: np.ndarray) -> tuple[Any, Any]:
-    """The mean over seeds, which are the first axis, and the half-width of its 95% t interval."""
-    n = len(values)
-    return values.mean(0), student.ppf(0.975, n - 1) * values.std(0, ddof=1) / np.sqrt(n)
-
-
-def by_method(runs: list[dict[str, Any]], key: str) -> dict[str, np.ndarray]:
-    return {method: np.array([run[key] for run in runs if run["method"] == method]) for method in METHODS}
-
-
-def table(runs: list[dict[str, Any]]) -> str:
-    baseline, *others = METHODS
-    lines = [
-        ["", *METHODS, *(f"{method} − {baseline}" for method in others)],
-        ["---"] + ["--:"] * (2 * len(others) + 1),
-    ]
-    for key, title in MEASURES.items():
-        values, digits = by_method(runs, key), 0 if key == "steps" else 2
-        columns = [
-            *values.values(),
-            *(values[method] - values[baseline] for method in others),
-        ]  # seed by seed
-        lines.append(
-            [title, *(f"{mean:.{digits}f} ± {half:.{digits}f}" for mean, half in map(interval, columns))]
-        )
-    return "".join("| " + " | ".join(line) + " |\n" for line in lines)
-
-
-@matplotlib.rc_context(STYLE)
-def draw(runs: list[dict[str, Any]], path: Path) -> None:
-    figure = Figure((12, 5), layout="constrained")
-    keys = list(MEASURES)
-    panels = figure.subplot_mosaic([["curve", *keys[:3]], ["curve", *keys[3:]]], width_ratios=[1.3, 1, 1, 1])
-    for i, (method, curves) in enumerate(by_method(runs, "curve").items()):
-        steps, (mean, half) = curves[0, :, 0], interval(curves[:, :, 1])
-        panels["curve"].plot(steps, mean, color=f"C{i}", label=method)
-        panels["curve"].fill_between(steps, mean - half, mean + half, color=f"C{i}", alpha=0.15, linewidth=0)
-    panels["curve"].set(title=MEASURES["seen"], xlabel="Agent steps")
-    panels["curve"].legend(frameon=False)
-    for key, title in MEASURES.items():
-        for i, values in enumerate(by_method(runs, key).values()):
-            panels[key].plot(i + np.linspace(-0.2, 0.2, len(values)), values, ".", color=f"C{i}", alpha=0.5)
-            panels[key].errorbar(i, *interval(values), fmt="_", color="black", capsize=3)
-        panels[key].set(title=title, xticks=range(len(METHODS)), xticklabels=list(METHODS))
-    figure.suptitle("Catch with distracting backgrounds: each seed, and the mean with its 95% interval")
-    figure.savefig(path, dpi=120)
-
-
-@one_line_errors()
-def main(args: Args) -> None:
+@tool
+def main(argv: list[str]) -> None:
+    args = tyro.cli(Args, args=argv, description=__doc__)
     require(args.seeds >= 2, "--seeds must be at least 2, for an interval")
     torch.set_flush_denormal(True)  # as the scripts' command lines do
-    out = args.out.expanduser()
-    if args.measured:
-        runs = read(args.measured.expanduser()).get("runs", [])
-        require(runs, f"{args.measured} is not a catch.json")
-    else:
+    if not args.measured:
         runs = [train_and_measure(m, seed, args.runs) for seed in range(1, args.seeds + 1) for m in METHODS]
-        with replacing(out / "catch.json") as path:
-            path.write_text(json.dumps(dict(format=1, script="catch_study", args=SETTINGS, runs=runs)) + "\n")
-    with replacing(out / "catch.png") as path:
-        draw(runs, path)
-    with replacing(out / "catch.md") as path:
-        path.write_text(table(runs), "utf-8")
-    print(f"{table(runs)}\nFigure: {out / 'catch.png'}")
-
-
-if __name__ == "__main__":
-    main(tyro.cli(Args))
+        with replacing(args.out / "catch.json") as path:
+            path.write_text(json.dumps(dict(format=1, script="catch_study", args=SETTINGS, runs=runs)))
+    require(runs := read(args.measured or args.out / "catch.json").get("runs", []), "that is no catch.json")
+    table = pd.DataFrame(runs).set_index(["method", "seed"])[list(MEASURES)].rename(columns=MEASURES)
+    seeds = {method: table.loc[method] for method in METHODS}
+    seeds |= {f"{method} − DER": seeds[method] - seeds["DER"] for method in list(METHODS)[1:]}
+    mean = pd.concat({name: each.mean() for name, each in seeds.items()})
+    half = pd.concat({name: x.sem() * student.ppf(0.975, len(x) - 1) for name, x in seeds.items()})
+    cells = mean.combine(half, text.spread).unstack(0).loc[list(MEASURES.values()), list(seeds)]
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "catch.md").write_text(text.table(cells.reset_index(names="")) + "\n", "utf-8")
+    estimates = pd.concat([mean, mean - half, mean + half], axis=1).loc[list(METHODS)]
+    figure = figures.intervals(estimates, "Means over seeds, with 95% t intervals", {})
+    figure.savefig(args.out / "catch.png", bbox_inches="tight")
+    print(f"{text.table(cells.reset_index(names=''))}\nFigure: {args.out / 'catch.png'}")

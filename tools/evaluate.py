@@ -1,16 +1,14 @@
 """Score a saved model under its own settings. With no flags, this repeats its run's last evaluation."""
 
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import tyro
 
-from adat_rqdia.errors import command, one_line_errors, require
-from adat_rqdia.models import load_model, watch
-from adat_rqdia.scores import print_scores, random_returns
-from adat_rqdia.video import record
+from adat_rqdia.cli import require, shell_line, tool
+from adat_rqdia.files import record
+from adat_rqdia.models import load_model
+from adat_rqdia.play import print_scores, random_returns, watch
 
 
 class Args(NamedTuple):
@@ -25,12 +23,12 @@ class Args(NamedTuple):
     cuda: bool = True  # use a GPU if there is one
 
 
-@one_line_errors()
-def main(argv: Sequence[str] | None = None) -> None:
+@tool
+def main(argv: list[str]) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__, config=[tyro.conf.DisallowNone])
     require([path.suffix.lower() for path in args.video or ()] in ([], [".mp4"]), "--video must end in .mp4")
     flags = dict(eval_episodes=args.eval_episodes, seed=args.seed, env=args.env, cuda=args.cuda)
-    again = command("evaluate", *(argv or sys.argv[1:]))
+    again = shell_line("evaluate", *argv)
     model = load_model(args.model, args.script, args.allow_edits, again, **flags)
     print(f"{model.args.method} on {model.args.env}, device {model.agent.device}", flush=True)
     if args.video is not None:
@@ -42,7 +40,3 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.beside_random:
         print("A random agent:")
         print_scores(random_returns(model.script, model.args))
-
-
-if __name__ == "__main__":
-    main()

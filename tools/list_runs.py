@@ -1,6 +1,6 @@
 """Print each finished run below some folders as a line of Markdown: its code, evaluations and ADAT's loss."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,15 +9,14 @@ import tyro
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from adat_rqdia.errors import RunError, one_line_errors
+from adat_rqdia.cli import RunError, tool
 from adat_rqdia.reports import rows, runs, text
 
 TAGS = {"loss": "losses/adat_off_diagonal", "entropy": "losses/adat_base_rate_entropy"}
 
 
 class Args(NamedTuple):
-    folders: tyro.conf.Positional[tuple[Path, ...]]
-    """folders to search, at any depth, for result.json"""
+    folders: tyro.conf.Positional[tuple[Path, ...]]  # folders to search, at any depth, for result.json
     keep_losses: bool = False
     """copy ADAT's loss from each run's TensorBoard logs to adat_losses.csv in its folder"""
 
@@ -51,8 +50,8 @@ def lines(run: Any, keep: bool) -> Iterator[dict[str, Any]]:
         yield {"Game": game, "Seed": run.seed, "Code": run.code, "Device": run.device} | scores | losses
 
 
-@one_line_errors()
-def main(argv: Sequence[str] | None = None) -> None:
+@tool
+def main(argv: list[str]) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__)
     benchmarks = runs.load(args.folders, runs.Notes())
     print("# Each run\n\nAn evaluation is a mean return ± its standard error over episodes.")
@@ -61,7 +60,3 @@ def main(argv: Sequence[str] | None = None) -> None:
             cells = pd.DataFrame(line for run in row.itertuples() for line in lines(run, args.keep_losses))
             print(f"\n## {own.benchmark.iloc[0].title}: {text.escape(title)}\n")
             print(text.table(cells.dropna(axis=1, how="all")))
-
-
-if __name__ == "__main__":
-    main()

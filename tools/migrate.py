@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +10,14 @@ import torch
 import tyro
 
 from adat_rqdia import format1
-from adat_rqdia.errors import is_mendable, one_line_errors, require
+from adat_rqdia.cli import require, tool
 from adat_rqdia.files import read, replacing
 from adat_rqdia.models import make_agent
 from adat_rqdia.scripts import SCRIPTS, load_script
 
 FILES = ("checkpoint.pt", "model.pt", "result.json", "settings.json")
 RELEASED = ("ebcca2aa", "2d7479d3", "15b05939", "065fb114")  # the code of the four scripts of format 2
+PRESENT = ("8febef7f", "6803be99", "21ac206c", "ee697da0")  # and of this release, unedited
 
 
 class Args(NamedTuple):
@@ -40,12 +40,13 @@ def migrate(folder: Path, env: str | None) -> str:
                     draft.write_text(json.dumps(new))
             outcome = "is migrated"
         elif old["format"] == 2:
-            outcome = "is from other code than a release, and opens as it is, with --allow-edits"
+            outcome = "is from an edited copy, and is left as it is. See the changelog"
     return outcome
 
 
 def convert(content: dict[str, Any], script: Any, env: str | None) -> dict[str, Any]:
     """A release's run passes to today's code, and remembers which code trained it."""
+    require(script.CODE in PRESENT, f"{script.__file__} is edited, and must not pass for the run's code")
     known = {name: value for name, value in content["args"].items() if hasattr(script.Args, name)}
     if content["format"] == 1:
         require(known == content["args"], "it has an edited copy's flags, and that copy still opens it")
@@ -62,12 +63,12 @@ def convert(content: dict[str, Any], script: Any, env: str | None) -> dict[str, 
         require(not script.find_game(known["env"]), f"--env is not for the benchmark's {known['env']}")
         weights = content.get("weights") or content.get("parts", {}).get("agent")
         make_agent(script, script.Args(**known | {"env": env}, cuda=False), weights)  # refuses a misfit
-        content = content | {"env": env, "args": content["args"] | {"env": env}}
+        content = content | {"env": env, "former_env": known["env"], "args": content["args"] | {"env": env}}
     return content
 
 
-@one_line_errors()
-def main(argv: Sequence[str] | None = None) -> None:
+@tool
+def main(argv: list[str]) -> None:
     args, left = tyro.cli(Args, args=argv, description=__doc__), 0
     paths = [path for top in args.folders for name in FILES for path in top.expanduser().rglob(name)]
     folders = sorted({path.parent.resolve() for path in paths})
@@ -79,14 +80,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         try:
             with filelock.FileLock(folder / ".lock", timeout=0):
                 print(folder, migrate(folder, args.env), flush=True)
-        except Exception as error:
-            if not is_mendable(error):
-                raise
+        except (OSError, ValueError) as error:
             reason = "a process is running in it" if isinstance(error, filelock.Timeout) else error
             print(f"{folder} is not migrated: {reason}", file=sys.stderr)
             left += 1
     require(not left, f"{left} of {len(folders)} runs are not migrated, for the reasons above")
-
-
-if __name__ == "__main__":
-    main()

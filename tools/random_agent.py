@@ -3,13 +3,12 @@
 Other flags go to the script: --env, --seed, --action-repeat, --sticky-actions, and so on.
 """
 
-from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import tyro
 
-from adat_rqdia.errors import one_line_errors
-from adat_rqdia.scores import print_scores, random_returns
+from adat_rqdia.cli import tool
+from adat_rqdia.play import print_scores, random_returns
 from adat_rqdia.scripts import load_current
 
 
@@ -18,14 +17,10 @@ class Args(NamedTuple):
     eval_episodes: Annotated[int, tyro.conf.arg(aliases=["--episodes"])] = 100
 
 
-@one_line_errors()
-def main(argv: Sequence[str] | None = None) -> None:
+@tool
+def main(argv: list[str]) -> None:
     options, flags = tyro.cli(Args, args=argv, description=__doc__, return_unknown_args=True)
     script = load_current(options.script)
     args = tyro.cli(script.Args, args=[*flags, "--eval-episodes", str(options.eval_episodes)])
     print(f"Random actions on {args.env}", flush=True)
     print_scores(random_returns(script, args))
-
-
-if __name__ == "__main__":
-    main()

@@ -12,7 +12,7 @@ import matplotlib
 import pandas as pd
 import tyro
 
-from adat_rqdia.errors import one_line_errors, require
+from adat_rqdia.cli import require, tool
 from adat_rqdia.files import replacing
 from adat_rqdia.reports import figures, page, rows, runs, stats, text
 
@@ -20,22 +20,16 @@ SIGNATURE = "Written by tools/report.py as {0.name}; the next report replaces it
 
 
 class Args(NamedTuple):
-    folders: tyro.conf.Positional[tuple[Path, ...]]
-    """folders to search, at any depth, for result.json"""
+    folders: tyro.conf.Positional[tuple[Path, ...]]  # folders to search, at any depth, for result.json
     out: Path | None = None
     """folder for report.md and its figures; by default report/, or with --json no files"""
-    preface: Path | None = None
-    """a Markdown file that opens the page, in place of its title"""
-    all_published: bool = False
-    """also show the published scores of methods that have no runs here"""
-    allow_edits: bool = False
-    """pool runs that differ in their code alone"""
+    preface: Path | None = None  # a Markdown file that opens the page, in place of its title
+    all_published: bool = False  # also show the published scores of methods that have no runs here
+    allow_edits: bool = False  # pool runs that differ in their code alone
     json: bool = False
     """print each row's mean, median, iqm and optimality_gap as [value, low, high], and its games"""
-    step: int | None = None
-    """with --json: aggregate the evaluations at this step, and not each run's last"""
-    train_levels: bool = False
-    """with --json: aggregate Procgen's training levels, and not its test levels"""
+    step: int | None = None  # with --json: aggregate the evaluations at this step, and not each run's last
+    train_levels: bool = False  # with --json: aggregate Procgen's training levels, and not its test levels
 
 
 def aggregates(benchmarks: Sequence[pd.DataFrame], args: Args, notes: runs.Notes) -> dict[str, object]:
@@ -84,8 +78,8 @@ def write(out: Path, blocks: Iterable[page.Block]) -> None:
         stale.unlink()
 
 
-@one_line_errors()
-def main(argv: Sequence[str] | None = None) -> None:
+@tool
+def main(argv: list[str]) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__)
     out = args.out or (None if args.json else Path("report"))
     require(args.json or (args.step is None and not args.train_levels), "--step, --train-levels: add --json")
@@ -101,7 +95,3 @@ def main(argv: Sequence[str] | None = None) -> None:
         opening = [preface.strip(), *(f"- {text.escape(note)}" for note in notes)]
         write(out, chain(opening, *(page.Section(own, args.all_published) for own in benchmarks)))
         print(f"Wrote {out / 'report.md'} and its figures", file=sys.stderr if args.json else sys.stdout)
-
-
-if __name__ == "__main__":
-    main()

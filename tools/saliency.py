@@ -1,6 +1,6 @@
 """ADAT's Figure 6: which pixels each model's value depends on, in red, side by side on the same frames."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,11 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from tqdm import tqdm
 
-from adat_rqdia.errors import one_line_errors, require
-from adat_rqdia.files import replacing
-from adat_rqdia.kinds import KINDS
-from adat_rqdia.models import Model, load_model, spaces_of, watch, without_border
+from adat_rqdia.cli import require, tool
+from adat_rqdia.files import record, replacing
+from adat_rqdia.models import Model, load_model, spaces_of
+from adat_rqdia.play import KINDS, watch, without_border
 from adat_rqdia.scripts import SCRIPTS
-from adat_rqdia.video import record
-
-HEIGHT = 256  # of a panel
 
 
 class Args(NamedTuple):
@@ -51,20 +48,16 @@ def saliency_map(value_fn: Callable[[Tensor], Tensor], obs: Tensor, patch: int =
     return 0.5 * (torch.stack(values) - value_fn(obs[None])) ** 2
 
 
-def overlay(model: Model, obs: np.ndarray, picture: np.ndarray) -> np.ndarray:
-    """Add the model's map, scaled so that its largest value is 255, to the red channel."""
-    value = partial(KINDS[model.script.SCRIPT].value, model.agent)
-    scores = without_border(
-        model, saliency_map(value, torch.tensor(obs, device=model.agent.device)).numpy(force=True)
-    )
-    red = cv2.resize(scores / (scores.max() or 1), (picture.shape[1], picture.shape[0]))
-    return np.minimum(picture + red[..., None] * [255, 0, 0], 255).astype(np.uint8)
-
-
-def rows(models: list[Model], steps: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[np.ndarray]:
-    for obs, picture in tqdm(steps, unit="frame"):
-        panels = [picture] + [overlay(model, obs, picture) for model in models]
-        yield np.hstack([np.pad(panel, [(2, 2), (2, 2), (0, 0)], constant_values=255) for panel in panels])
+def panels(models: list[Model], obs: np.ndarray, picture: np.ndarray) -> np.ndarray:
+    """The picture, and beside it each model's map, scaled to a maximum of 255, added to its red channel."""
+    size = round(256 * picture.shape[1] / picture.shape[0]), 256
+    row = [cv2.resize(picture, size, interpolation=cv2.INTER_AREA)]
+    for model in models:
+        value = partial(KINDS[model.script.SCRIPT].value, model.agent)
+        scores = saliency_map(value, torch.tensor(obs, device=model.agent.device)).cpu().numpy()
+        red = cv2.resize(without_border(model, scores) / (scores.max() or 1), size)
+        row.append(np.minimum(row[0] + red[..., None] * [255, 0, 0], 255).astype(np.uint8))
+    return np.hstack([np.pad(panel, [(2, 2), (2, 2), (0, 0)], constant_values=255) for panel in row])
 
 
 def heading(models: list[Model], width: int) -> np.ndarray:
@@ -77,8 +70,8 @@ def heading(models: list[Model], width: int) -> np.ndarray:
     return np.asarray(image)
 
 
-@one_line_errors()
-def main(argv: Sequence[str] | None = None) -> None:
+@tool
+def main(argv: list[str]) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__)
     out, is_video = args.out.expanduser(), args.out.suffix.lower() == ".mp4"
     require(is_video or out.suffix.lower() == ".png", f"--out must end in .png or .mp4, unlike {out}")
@@ -90,25 +83,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     models = [load_model(path, args.script, args.allow_edits, "...", **flags) for path in args.models]
     require(len({model.args.env for model in models}) == 1, "name one or more models, all of one game")
     require(len({spaces_of(m.script, m.args) for m in models}) == 1, "the models must see the same frames")
-    steps = []
-
-    def keep(obs: np.ndarray, picture: np.ndarray) -> None:
-        width = round(HEIGHT * picture.shape[1] / picture.shape[0])
-        steps.append((obs, cv2.resize(picture, (width, HEIGHT), interpolation=cv2.INTER_AREA)))
-
-    played = models[0].args if args.seed is None else replace(models[0].args, seed=args.seed)
-    watch(models[0]._replace(args=played), keep, range(args.start, args.start + frames * every, every))
+    played, steps = replace(models[0].args, seed=models[0].args.seed if args.seed is None else args.seed), []
+    wanted = range(args.start, args.start + frames * every, every)
+    watch(models[0]._replace(args=played), lambda *step: steps.append(step), wanted)
     require(steps, f"the episode ended before step {args.start}. Lower --start, or try another --seed")
-    top = heading(models, steps[0][1].shape[1] + 4)
+    rows = [panels(models, *step) for step in tqdm(steps, unit="frame")]
+    top = heading(models, rows[0].shape[1] // (len(models) + 1))
     if is_video:
         with record(out) as add:
-            for row in rows(models, steps):
+            for row in rows:
                 add(np.vstack([top, row]))
     else:
         with replacing(out) as draft:
-            Image.fromarray(np.vstack([top, *rows(models, steps)])).save(draft)
+            Image.fromarray(np.vstack([top, *rows])).save(draft)
     print(f"{len(steps)} frames: {out}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,17 +1,12 @@
 """Run a paper's experiment, or any scripts x environments x seeds x flags, on this machine or on Slurm.
 
-    adat-rqdia sweep rqdia-table2 --envs pong qbert --seeds 1 2 --workers 2
-    adat-rqdia sweep idea.py adat_rainbow --envs pong -- --aux-coef 0.1 1 10
-
-Flags after -- go to the scripts; with several values, each is run. The same command again skips the finished
-runs and continues the stopped ones.
+Flags after -- go to the scripts; with several values, each is run, as in: -- --aux-coef 0.1 1 10
 """
 
 import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -19,10 +14,9 @@ from typing import Annotated, NamedTuple
 import tyro
 from tqdm import tqdm
 
-from adat_rqdia.errors import command, one_line_errors, require
+from adat_rqdia.cli import require, shell_line, tool
 from adat_rqdia.scripts import SCRIPTS
-from adat_rqdia.sweeps.job import Job
-from adat_rqdia.sweeps.local import run_locally, share_machine
+from adat_rqdia.sweeps.job import Job, run_locally, share_machine
 from adat_rqdia.sweeps.plan import plan
 from adat_rqdia.sweeps.presets import PRESETS
 from adat_rqdia.sweeps.slurm import Resources, run_on_slurm
@@ -30,6 +24,7 @@ from adat_rqdia.sweeps.slurm import Resources, run_on_slurm
 EXPERIMENTS = f"presets ({', '.join(PRESETS)}) or scripts ({', '.join(SCRIPTS)}, or a copy's path)"
 
 
+@tyro.conf.configure(tyro.conf.DisallowNone)
 class Args(NamedTuple):
     experiments: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(help=EXPERIMENTS)]
     methods: tuple[str, ...] | None = None  # only these of the presets' methods, as in: DER ADAT+
@@ -58,14 +53,12 @@ def interrupt(number: int, _frame: object) -> None:
     raise KeyboardInterrupt(number)
 
 
-def run(jobs: Sequence[Job], args: Args) -> None:
+def run(jobs: list[Job], args: Args) -> None:
     endings, failed = run_locally(jobs, share_machine(args.workers)), 0
     if args.slurm:
         endings = run_on_slurm(jobs, args.job, args.workers, args.out / "slurm")
     with ExitStack() as cleanup, closing(endings):
-        for number in [signal.SIGTERM] + [signal.SIGHUP] * (
-            not args.slurm
-        ):  # Slurm's jobs outlive a terminal
+        for number in [signal.SIGTERM] if args.slurm else [signal.SIGTERM, signal.SIGHUP]:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 cleanup.callback(signal.signal, number, signal.signal(number, interrupt))
         for job, cause in tqdm(endings, total=len(jobs), unit="run", smoothing=0):
@@ -75,31 +68,21 @@ def run(jobs: Sequence[Job], args: Args) -> None:
     require(not failed, f"{failed} of {len(jobs)} runs failed. The same command tries them again")
 
 
-@one_line_errors()
-def main(argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
-    split = words.index("--") if "--" in words else len(words)
-    config = tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff
-    args, unknown = tyro.cli(
-        Args, args=words[:split], description=__doc__, config=config, return_unknown_args=True
-    )
+@tool
+def main(argv: list[str]) -> None:
+    split = argv.index("--") if "--" in argv else len(argv)
+    args, unknown = tyro.cli(Args, args=argv[:split], description=__doc__, return_unknown_args=True)
     require(not unknown, f"the sweep has no option {' '.join(unknown)}. Flags for the scripts go after --")
     args = args._replace(out=args.out.expanduser().resolve())
     args.check()
     budget = [] if args.total_timesteps is None else ["--total-timesteps", str(args.total_timesteps)]
     edits = ["--allow-edits"] * args.allow_edits
-    planned = plan(args, [*words[split + 1 :], *budget, *edits])
+    planned = plan(args, [*argv[split + 1 :], *budget, *edits])
     jobs = [job for job in planned if not job.finished()]
-    print(
-        f"Runs: {len(planned)}, of which {len(jobs)} to do. After a stop, repeat the command", file=sys.stderr
-    )
+    print(f"Runs: {len(planned)}, of which {len(jobs)} to do. After a stop, repeat this", file=sys.stderr)
     if args.dry_run:
         sys.stdout.writelines(shlex.join(job.command) + "\n" for job in jobs)
         return
     if jobs:
         run(jobs, args)
-    print(f"Every run is finished. For tables and figures: {command('report', args.out, *edits)}")
-
-
-if __name__ == "__main__":
-    main()
+    print(f"Every run is finished. For tables and figures: {shell_line('report', args.out, *edits)}")

@@ -1,4 +1,4 @@
-"""Every default, against the papers. Each script's page says where a default is a reading, or the authors' code."""
+"""Every default, against the papers. Each script's page says where a default is a reading."""
 
 import pytest
 

@@ -314,7 +314,7 @@ def test_triton_is_loaded_before_opengl(tmp_path):
 
 def test_it_learns_to_act_on_what_it_sees(tmp_path):
     class Bandit(gym.Env):
-        """Episodes of one step. The reward is the action less 5 if the frame's top is lit, and minus that if not."""
+        """One step. The reward is the action less 5 if the frame's top is lit, and minus that if not."""
 
         observation_space, action_space = gym.spaces.Box(0, 255, (2, 2), np.uint8), gym.spaces.Box(4, 6, (1,))
 

@@ -152,7 +152,7 @@ def test_no_action_reward_or_frame_runs_on_into_the_next_episode(repeat, stack, 
         assert set(np.flatnonzero(terminated)) == ended.keys() and not truncated.any()
         frames = [[new] * stack if n in ended else [*frames[n], new] for n, new in enumerate(seen["rgb"])]
         for n in ended:
-            assert info["totals"]["r"][n] == scores[n]
+            assert info["episode"]["r"][n] == scores[n]
             scores[n] = 0
         endings |= set(ended.values())
     raw.close()

@@ -14,7 +14,7 @@ Step = namedtuple("Step", "obs action reward next_obs terminal first last")
 
 
 def made_up_steps(games, stack=4):
-    """Games are (lengths of their lives, whether time runs out). Each frame is one pixel, with a number of its own."""
+    """Games are (lengths of their lives, whether time runs out). Each frame is a number of its own."""
     steps, rng, numbers = [], np.random.default_rng(0), iter(range(10**6))
 
     def frame():

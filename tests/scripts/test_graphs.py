@@ -1,4 +1,4 @@
-"""The GPU path, with no simulator. Each test runs on a stand-in for a GPU, and on a real one where there is one."""
+"""The GPU path, with no simulator. Each test runs on a stand-in, and on a real GPU if there is one."""
 
 import copy
 import itertools
@@ -121,7 +121,7 @@ def graphed(function, cudagraphs=True):
 
 @each_case
 def test_replays_agree_with_eager_calls_as_everything_changes(script, settings, gpu):
-    """Between calls the weights, beta, the inputs and the size of replay change; noise and offsets are redrawn."""
+    """Between calls the weights, beta, inputs and replay's size change; noise and offsets are redrawn."""
     histories = []
     for cudagraphs in (False, True):
         agent, storage = learner(script, GPU, **settings, cudagraphs=cudagraphs, learning_rate=1e-5)

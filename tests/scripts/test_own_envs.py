@@ -37,7 +37,7 @@ GREY = Box(0, 255, (8, 8), np.uint8)
 
 
 class Game(gym.Env):
-    """Its frame shows the step's number. `rule(step, action, rng)` gives a reward and whether that was all."""
+    """Its frame shows the step's number. `rule(step, action, rng)` gives a reward and a terminal."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 1}
 
@@ -59,7 +59,13 @@ class Game(gym.Env):
         assert self.action_space.contains(action)
         reward, ended = self.rule(self.t, action, self.np_random)
         self.t += 1
-        return self.image(self.t), reward, bool(ended), False, {"episode": "a key of the user's"}
+        return (
+            self.image(self.t),
+            reward,
+            bool(ended),
+            False,
+            {"episode": np.ones(self.t), "lives": 9 - self.t or None},
+        )
 
     def render(self):
         return self.image(self.t)
@@ -120,6 +126,12 @@ def test_the_whole_discounted_return_from_every_step_counts(rewards, fits, tmp_p
     args = own(der, tmp_path, settings, rule=lambda t, *_: (rewards[t], t == len(rewards) - 1))
     with nullcontext() if fits else pytest.raises(der.RunError, match="--v-min"):
         assert der.train(args) == sum(rewards)
+
+
+def test_only_atari_has_lives(tmp_path, monkeypatch):
+    added = spy(monkeypatch, der.Replay, "add")
+    der.train(own(der, tmp_path, dict(total_timesteps=3, n_step=1, learning_starts=9)))
+    assert added[0][0][0].discounts[:3].tolist() == pytest.approx([0.99, 0.99, 0])
 
 
 def test_a_rainbow_learns_catch(tmp_path):

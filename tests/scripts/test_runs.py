@@ -1,4 +1,4 @@
-"""The command line and the run folder. That code is the same in all scripts, so its details are tried on one."""
+"""The command line and the run folder. All scripts share that code, so its details are tried on one."""
 
 import itertools
 import os
@@ -213,7 +213,7 @@ def test_other_settings_and_a_live_run_are_refused(stopped):
         stopped(seed=2, gamma=0.5)
     with pytest.raises(adat.RunError, match="'aux': 'rqdia'"):
         adat.train(adat.Args(**CATCH, run_dir=stopped.folder, allow_edits=True))
-    with filelock.FileLock(stopped.folder / ".lock"), pytest.raises(der.RunError, match="in use.*Timeout"):
+    with filelock.FileLock(stopped.folder / ".lock"), pytest.raises(der.RunError, match="locked.*Timeout"):
         stopped()
     assert files(stopped.folder) == before and stopped() == 1
 
@@ -243,6 +243,12 @@ def test_a_folder_with_nothing_to_lose_is_taken_over(run, monkeypatch):
     assert run() == 1 and len(logged(run.folder)["charts/episodic_return"]) == 2
 
 
+def test_a_stop_between_the_model_and_the_result_doubles_no_evaluation(run):
+    run()
+    (run.folder / "result.json").unlink()
+    assert run() == 9 and len(result_in(run.folder)["evaluations"]) == 1
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
@@ -259,7 +265,7 @@ def test_a_damaged_or_strange_file_is_refused_and_kept(stopped, damage):
         path.write_bytes(path.read_bytes()[:5000] if damage == "cut" else b"")
     before = files(stopped.folder)
     with pytest.raises(
-        der.RunError, match="another format" if damage == "newer" else f"{path.name} is.*damaged"
+        der.RunError, match="another format" if damage == "newer" else f"{path.name}, .*damaged"
     ):
         stopped()
     assert files(stopped.folder) == before and not os.path.exists("unpickled")
@@ -306,7 +312,7 @@ def test_from_python_it_takes_numpys_numbers_runs_in_a_thread_and_leaves_randomn
             "ms_pacman",
             ["ms_pacman", "MsPacman", "ALE/MsPacman-v5", "MsPacmanNoFrameskip-v4", "Ms. Pac-Man"],
         ),
-        (der, "qbert", ["Q*bert", "ale_py:ALE/Qbert-v5"]),
+        (der, "qbert", ["Q*bert", "ale_py:QbertNoFrameskip-v4", "Qbert-v4", "ale_py:ALE/Qbert-v5"]),
         (der, None, ["Blackjack-v1", "mine:Pong-v5", "warlords"]),
         (drq, "ball_in_cup_catch", ["Ball In Cup Catch", "ball_in_cup-catch"]),
         (drq, "humanoid_CMU_stand", ["humanoid_CMU_stand", "humanoid_cmu-stand"]),
@@ -327,6 +333,7 @@ def test_names_as_people_type_them(script, meant, spellings):
         (ppo, "--total-timesteps 100", "must cover a rollout"),
         (ppo, "--num-minibatches 7", "must divide"),
         (der, "--env pacmn", "pacmn is no Atari game"),
+        (der, "--env ./nowhere.py:Game-v0", "No module named .nowhere"),
         (der, "--env nowhere:Game-v0", "No module named .nowhere"),
         (der, "--env examples.catch:Cach-v0", "Did you mean: `Catch`"),
         (der, "--env CartPole-v1", "examples/envs.py"),

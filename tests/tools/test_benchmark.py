@@ -24,12 +24,12 @@ def test_figures_follow_from_the_times(script, calls, update, step, monkeypatch)
         clock.now += seconds
 
     monkeypatch.setattr(Stopwatch, "now", lambda _: clock.now)
-    watch = Stopwatch(script.Args(cuda=False), lambda figures: (reports.append(figures), spend(1000)))
+    watch = Stopwatch(False, SimpleNamespace(send=reports.append, recv=lambda: spend(1000)))
     for name, seconds in 5 * [("act", 2), *calls.items()]:
         spend(1)
         watch.timed(name, spend)(seconds)
-    assert reports[0] is None
-    assert (reports[-1].update, reports[-1].step, reports[-1].updates) == pytest.approx((update, step, 5))
+    row = benchmark.figures(script.SCRIPT, *reports[-1])
+    assert (row[2] / 1000, 1 / row[3]) == pytest.approx((update, step))
 
 
 def test_a_copy_is_timed_beside_ours_with_no_simulator(tmp_path, capsys):

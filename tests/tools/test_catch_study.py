@@ -6,6 +6,7 @@ import torch
 from scipy import stats
 
 import catch_study as study
+from helpers import ROOT
 
 
 def test_saliency_is_shared_out_by_what_the_value_reads():
@@ -26,12 +27,17 @@ def test_the_effect_of_a_shift_does_not_depend_on_the_scale_of_q():
     assert study.shift_effects(q / 8 + 1, shifted / 8 + 1) == {"shift": 2, "flips": 0.5}
 
 
-def test_the_interval_is_students():
-    values = np.array([0.3, 1.0, -0.2, 0.7])
-    mean, half = study.interval(values)
-    assert (mean - half, mean + half) == pytest.approx(
-        tuple(stats.ttest_1samp(values, 0).confidence_interval())
+def test_the_published_table_has_students_intervals_of_differences_by_seed(tmp_path):
+    study.main(["--measured", str(ROOT / "results/catch.json"), "--out", str(tmp_path)])
+    table, runs = (
+        (tmp_path / "catch.md").read_text(),
+        json.loads((ROOT / "results/catch.json").read_text())["runs"],
     )
+    der, rqdia = ([run["steps"] for run in runs if run["method"] == name] for name in ("DER", "DER+rQdia"))
+    low, high = stats.ttest_rel(rqdia, der).confidence_interval()
+    mean, half = map(float, table.splitlines()[-1].strip("| ").split(" | ")[-1].split(" ± "))
+    assert (mean - half, mean + half) == pytest.approx((low, high), abs=0.1)
+    assert table == (ROOT / "docs/results/catch.md").read_text()
 
 
 def test_a_small_study_is_drawn_again_from_its_measurements(monkeypatch, tmp_path):
@@ -40,7 +46,7 @@ def test_a_small_study_is_drawn_again_from_its_measurements(monkeypatch, tmp_pat
     monkeypatch.setattr(study, "METHODS", dict(list(study.METHODS.items())[:2]))
     monkeypatch.setattr(study, "EPISODES", 3)
     monkeypatch.setattr(study, "MAPS", 1)
-    study.main(study.Args(seeds=2, runs=tmp_path / "runs", out=tmp_path / "first"))
+    study.main(["--seeds", "2", "--runs", str(tmp_path / "runs"), "--out", str(tmp_path / "first")])
     runs = json.loads((tmp_path / "first/catch.json").read_text())["runs"]
     assert [(run["method"], run["seed"]) for run in runs] == [
         ("DER", 1),
@@ -50,6 +56,6 @@ def test_a_small_study_is_drawn_again_from_its_measurements(monkeypatch, tmp_pat
     ]
     assert all(np.isfinite(run[key]) for run in runs for key in study.MEASURES)
 
-    study.main(study.Args(measured=tmp_path / "first/catch.json", out=tmp_path / "second"))
+    study.main(["--measured", str(tmp_path / "first/catch.json"), "--out", str(tmp_path / "second")])
     for name in ("catch.md", "catch.png"):
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()

@@ -1,4 +1,4 @@
-"""tools/migrate.py, on runs that the scripts of earlier formats really write. Those come from git's history."""
+"""tools/migrate.py, on runs that earlier releases really write. Those come from git's history."""
 
 import signal
 from pathlib import Path
@@ -32,7 +32,7 @@ from helpers import (
     spy,
 )
 
-# Replay has wrapped, a game has ended and there has been an evaluation when the run is stopped, at this update.
+# Replay has wrapped, a game has ended and there has been an evaluation by the update that is stopped.
 ATARI = dict(total_timesteps=420, learning_starts=385, buffer_size=300, n_step=5, eval_frequency=390, seed=3)
 STOPS = {
     ppo: ({"eval_frequency": 16}, "update", 4),
@@ -75,7 +75,7 @@ def outputs(script, agent, obs):
 
 
 def assert_same_steps(script, old, new):
-    """Each step that the new replay can draw is one of the old one's, but for the slot that an episode's end takes."""
+    """The new replay has the old one's steps, but for the slot that an episode's end takes."""
     slots = (new.drawable if script is drq else new.priorities).nonzero()[:, 0]
     count = min(old.steps_added, old.capacity)
     assert count - 1 <= len(slots) <= count
@@ -123,7 +123,7 @@ def test_a_stopped_run_of_format_1_goes_on(script, release, monkeypatch):
                 a for _, a, _ in waiting
             ]
 
-        # With no gradient, Adam's step comes from its moments alone: equal outputs after it show that they fit.
+        # With no gradient, Adam's step comes from its moments alone: equal outputs show that they fit.
         for agent in (ours["agent"], theirs["agent"]):
             saved = [
                 (part, part.state_dict()) for name, part in vars(agent).items() if name.endswith("optimizer")
@@ -249,9 +249,7 @@ def test_a_finished_run_of_format_2_opens_before_and_after_migrating(script, rel
     weights = torch.load(only_run() / "model.pt", weights_only=True)["weights"]
     for allow_edits in (True, False):
         assert script.train(script.Args(**settings, run_dir=only_run(), allow_edits=allow_edits)) == score
-        assert same_weights(
-            load_model(only_run(), allow_edits=allow_edits, cuda=False).agent.state_dict(), weights
-        )
+        assert same_weights(load_model(only_run(), edits=allow_edits, cuda=False).agent.state_dict(), weights)
         migrate.main(["runs"])
     assert result_in(only_run()) == before | {"format": 3, "code": script.CODE}
 
@@ -266,3 +264,13 @@ def test_a_run_on_a_rendering_goes_on_under_the_wrapped_id(release, monkeypatch)
     updates = spy(monkeypatch, ppo.Agent, "update")
     ppo.train(ppo.Args(**settings | {"env": wrapped}, run_dir=only_run()))
     assert len(updates) == 2 and result_in(only_run())["env"] == wrapped
+
+
+def test_runs_pass_only_to_this_releases_own_code(release, monkeypatch):
+    assert set(migrate.PRESENT) == {script.CODE for script in (ppo, adat, der, drq)}, "update migrate.PRESENT"
+    old = release(der, "2e6063b")
+    old.train(old.Args(**settings_of(der)))
+    monkeypatch.setattr(der, "CODE", "edited")
+    with pytest.raises(SystemExit, match="not migrated"):
+        migrate.main(["runs"])
+    assert result_in(only_run())["code"] == old.digest(old.SOURCE)

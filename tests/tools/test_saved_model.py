@@ -13,8 +13,8 @@ from PIL import Image
 
 import evaluate
 import saliency
-from adat_rqdia.kinds import KINDS
-from adat_rqdia.models import load_model, watch
+from adat_rqdia.models import load_model
+from adat_rqdia.play import KINDS, watch
 from adat_rqdia.scripts import load_script
 from helpers import (
     ALL_SCRIPTS,

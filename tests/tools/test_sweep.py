@@ -1,4 +1,4 @@
-"""tools/sweep.py on this machine: what it plans, what it refuses, and real runs that it stops and continues."""
+"""tools/sweep.py on this machine: what it plans and refuses, and real runs that it stops and continues."""
 
 import json
 import os
@@ -21,11 +21,10 @@ import torch
 import migrate
 import report
 import sweep
-from adat_rqdia.errors import RunError
+from adat_rqdia.cli import RunError
 from adat_rqdia.reports.benchmarks import ATARI, DMC, PROCGEN
 from adat_rqdia.scripts import load_script
-from adat_rqdia.sweeps.job import Job
-from adat_rqdia.sweeps.local import run_locally, share_machine
+from adat_rqdia.sweeps.job import Job, run_locally, share_machine
 from adat_rqdia.sweeps.plan import plan
 from adat_rqdia.sweeps.presets import PRESETS
 from adat_rqdia.sweeps.slurm import Resources, Task, submit
@@ -138,12 +137,12 @@ def test_a_shell_reads_the_dry_run_as_the_commands(tmp_path, capsys):
         ("rqdia-table2 --gamma 0.9", "no option --gamma"),
         ("rqdia-table2 -- --gama 0.9", "--gama"),
         ("rqdia-table2 -- --gamma 0.9 2", "less than or equal to 1"),
-        ("rqdia-table2 -- 0.9", "'0.9' belongs to no flag"),
+        ("rqdia-table2 -- 0.9", "'0.9'] belongs to no flag"),
         ("rqdia-table2 -- --run_dir x", "Use --out"),
         ("rqdia-table2 --job.gpus 0", "add --slurm"),
         ("rqdia-table2 --slurm", "needs sbatch"),
         ("rqdia-table2 --slurm --dry-run --job.minutes 2", "--job.minutes must be at least 5"),
-        ("rqdia-table2 --slurm --dry-run --job.sbatch job-name=x", "itself sets job-name"),
+        ("rqdia-table2 --slurm --dry-run --job.sbatch job-name=x", "sweep sets job-name"),
         ("rqdia-table2 --slurm --dry-run --job.sbatch 'qos=a\nb'", "on one line"),
         (f"rqdia-table2 --out {shlex.quote(__file__)}", "is not a folder"),
     ],
@@ -185,7 +184,8 @@ def test_workers_share_cores_and_visible_gpus(visible, gpus, count, threads, exp
 def test_a_worker_has_one_run_at_a_time_and_outlives_its_failures(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     # Holds a directory named after its GPU, which fails if another run has that GPU.
-    script = 'g="$0/gpu$CUDA_VISIBLE_DEVICES"; mkdir "$g" && sleep 0.3 && rmdir "$g" && echo $OMP_NUM_THREADS; exit 7'
+    script = 'g="$0/gpu$CUDA_VISIBLE_DEVICES"; '
+    script += 'mkdir "$g" && sleep 0.3 && rmdir "$g" && echo $OMP_NUM_THREADS; exit 7'
     command = "sh", "-c", script, str(tmp_path)
     jobs = [Job("sh", command, tmp_path / str(seed), {"env": "none", "seed": seed}) for seed in range(5)]
     jobs[0].folder.touch()
@@ -249,19 +249,19 @@ def test_a_job_whose_gpu_torch_cannot_use_fails_at_once(on_a_node, tmp_path, mon
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     job = Job("sh", ("true",), tmp_path, {})
     with pytest.raises(SystemExit, match="cannot use this job's GPU"):
-        Task()(job, needs_gpu=True)
+        Task()(job, gpu=True)
     assert "cannot use this job's GPU" in job.last_words() and "$ " not in job.log.read_text()
 
 
 def test_a_job_that_is_requeued_twice_with_no_new_checkpoint_fails(on_a_node, tmp_path):
     job = Job("sh", ("true",), tmp_path, {})
     for _ in range(2):
-        Task()(job, needs_gpu=False)
+        Task()(job, gpu=False)
     (tmp_path / "checkpoint.pt").touch()
     for _ in range(2):
-        Task()(job, needs_gpu=False)
+        Task()(job, gpu=False)
     with pytest.raises(SystemExit, match="no new checkpoint"):
-        Task()(job, needs_gpu=False)
+        Task()(job, gpu=False)
     assert "--job.minutes" in job.last_words() and job.log.read_text().count("$ true") == 4
 
 
@@ -292,7 +292,7 @@ def test_an_edit_to_any_local_module_is_other_code_for_the_runs_that_import_it(t
     Path("late.py").write_text("NAME = 2")
     assert jobs_of("rqdia_der_atari", **options)[0].finished()
     Path("mygame/rules.py").write_text("REWARD = -1")
-    with pytest.raises(RunError, match=r"other code than (\S*(late|rules).py\W+){2}.*--out.*--allow-edits"):
+    with pytest.raises(RunError, match=r"no record of, (\S*(late|rules).py\W+){2}.*--out.*--allow-edits"):
         jobs_of(copy, **options)
     assert jobs_of("rqdia_der_atari", flags="--allow-edits", **options)[0].finished()
 

@@ -186,9 +186,7 @@ def test_a_refused_submission_and_a_failed_run_are_named(tmp_path):
     (job.folder / "model.pt").write_text("damaged")
     failed = subprocess.run([*command, "--job.sbatch", f"comment={AWKWARD}"], capture_output=True, text=True)
     assert (
-        failed.returncode == 1
-        and "model.pt is in use, damaged" in failed.stderr
-        and str(job.log) in failed.stderr
+        failed.returncode == 1 and "model.pt, which may be" in failed.stderr and str(job.log) in failed.stderr
     )
     slurm_log = out / "slurm" / f"{job_id(job)}_0_log.out"
     assert str(slurm_log) in failed.stderr and "ended with status 1" in slurm_log.read_text()

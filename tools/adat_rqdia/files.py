@@ -1,15 +1,17 @@
-"""Read and write a run's files, all or nothing."""
+"""Read a run's files, and write files and videos all or nothing."""
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from adat_rqdia.errors import RunError
+import av
+import numpy as np
+
+from adat_rqdia.cli import RunError
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -23,11 +25,6 @@ def read(path: Path) -> dict[str, Any]:
     raise RunError(f"{path} is missing, damaged or not from this program")
 
 
-def digest(value: object) -> str:
-    """As a script takes it of its own text."""
-    return sha256(json.dumps(value).encode()).hexdigest()[:8]
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to. What is at `path` stays until that is whole, whatever fails."""
@@ -35,3 +32,19 @@ def replacing(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
         yield (partial := Path(folder, path.name).resolve())
         partial.replace(path)
+
+
+@contextmanager
+def record(path: Path) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that adds a picture [H, W, RGB] to an H.264 video, which browsers play."""
+
+    def add(picture: np.ndarray) -> None:
+        picture = np.pad(picture, [(0, len(picture) % 2), (0, picture.shape[1] % 2), (0, 0)])  # even sides
+        if not stream.codec_context.is_open:
+            stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
+        video.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+
+    with replacing(path) as draft, av.open(str(draft), "w", options={"movflags": "faststart"}) as video:
+        stream = video.add_stream("libx264", 15, pix_fmt="yuv420p")
+        yield add
+        video.mux(stream.encode())

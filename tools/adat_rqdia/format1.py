@@ -49,13 +49,11 @@ def parts(script: Any, args: Any, old: dict[str, Any]) -> dict[str, Any]:
 def replay(script: Any, args: Any, old: dict[str, Any]) -> dict[str, Any]:
     """Frames had a ring of their own, and a step held their numbers. Now it lies in its frame's slot."""
     if control := script.SCRIPT == CONTROL:
-        with script.make_env(args) as env:
-            size = min(args.buffer_size, 2 * args.total_timesteps // env.get_wrapper_attr("num_repeats"))
-        new = script.Replay(size, (9, 84, 84), old["actions"].shape[1])
+        steps = args.total_timesteps // script.make_env(args).get_wrapper_attr("num_repeats")
+        new = script.Replay(min(args.buffer_size, 2 * steps), (9, 84, 84), old["actions"].shape[1])
     else:
-        new = script.Replay(
-            min(args.buffer_size, 2 * args.total_timesteps), (4, 84, 84), args.n_step, args.gamma
-        )
+        size = min(args.buffer_size, 2 * args.total_timesteps)
+        new = script.Replay(size, (4, 84, 84), args.n_step, args.gamma)
     count = min(len(old["frames"]), new.capacity)
     order = torch.arange(old["frames_added"] - count, old["frames_added"]) % max(len(old["frames"]), 1)
     torch.index_select(old["frames"].view(-1, *new.frames.shape[1:]), 0, order, out=new.frames[:count])

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from adat_rqdia.errors import RunError, require
+from adat_rqdia.cli import RunError, require
 
 PROCGEN, CONTROL = "adat_ppo_procgen", "rqdia_drq_dmc"
 SCRIPTS = (PROCGEN, "adat_rainbow", "rqdia_der_atari", CONTROL)

@@ -11,7 +11,7 @@ from typing import Any
 
 import pandas as pd
 
-from adat_rqdia.errors import RunError, require
+from adat_rqdia.cli import RunError, require
 from adat_rqdia.reports.benchmarks import ATARI, BENCHMARKS, DMC, PROCGEN
 
 SCRIPTS = {"adat_rainbow": ATARI, "rqdia_der_atari": ATARI, "adat_ppo_procgen": PROCGEN, "rqdia_drq_dmc": DMC}

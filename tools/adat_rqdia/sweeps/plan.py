@@ -13,11 +13,10 @@ from typing import Any
 
 import tyro
 
-from adat_rqdia.errors import RunError, require
+from adat_rqdia.cli import require
 from adat_rqdia.scripts import ROOT, SCRIPTS, find_script, load_current
-from adat_rqdia.sweeps.folders import Folders
+from adat_rqdia.sweeps.folders import Folders, fingerprint, local_modules
 from adat_rqdia.sweeps.job import Job
-from adat_rqdia.sweeps.modules import fingerprint, local_modules
 from adat_rqdia.sweeps.presets import PRESETS, Method, Preset
 
 SWEEP_OPTION = {"env": "--envs", "env-id": "--envs", "seed": "--seeds", "run-dir": "--out"}
@@ -47,9 +46,7 @@ def find_preset(name: str) -> Preset:
     return known[match(name, known, "preset or script")]
 
 
-def expand(
-    method: Method, envs: Sequence[str], seeds: Sequence[int], axes: Axes, folders: Folders
-) -> Iterator[Job]:
+def expand(method: Method, envs: Any, seeds: Any, axes: Axes, folders: Folders) -> Iterator[Job]:
     script = load_current(method.script)
     path, probed = script.__file__, cache(local_modules)
     ours = Path(path) == ROOT / f"{script.SCRIPT}.py"
@@ -69,16 +66,11 @@ def expand(
 
 def parse_axes(words: Sequence[str]) -> Axes:
     """`--a 1 2 --b --no-b` has two axes, of two alternatives each."""
-    groups: list[list[str]] = []
-    for word in words:
-        if word.startswith("--"):
-            groups.append([word])
-        elif groups and "=" not in groups[-1][0]:
-            groups[-1].append(word)
-        else:
-            raise RunError(f"{word!r} belongs to no flag. After --, write flags as in: --aux-coef 0.1 1")
+    require(not words or words[0].startswith("--"), f"{words[:1]} belongs to no flag, such as --aux-coef")
     axes: Axes = defaultdict(list)
-    for flag, *values in groups:
+    starts = [i for i, word in enumerate(words) if word.startswith("--")]
+    for start, end in itertools.pairwise([*starts, len(words)]):
+        flag, *values = words[start:end]
         name = flag[2:].partition("=")[0].replace("_", "-").removeprefix("no-")
         require(name not in SWEEP_OPTION, f"the sweep sets --{name}. Use {SWEEP_OPTION.get(name)}, before --")
         axes[name] += [[flag, value] for value in values] or [[flag]]

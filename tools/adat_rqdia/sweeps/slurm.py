@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -18,19 +18,16 @@ import submitit
 from submitit.core.utils import FailedJobError
 from tqdm import tqdm
 
-from adat_rqdia.errors import RunError, require
-from adat_rqdia.sweeps.job import Job
-from adat_rqdia.sweeps.local import Endings
+from adat_rqdia.cli import RunError, require
+from adat_rqdia.sweeps.job import Endings, Job
 
 JOB_NAME = "adat-rqdia"
 ID_FILE = "slurm_job.txt"  # in a run folder: the latest Slurm job that was given the run
+STUCK = "error: requeued twice with no new checkpoint. Raise --job.minutes, or lower --checkpoint-seconds"
+BLIND = "error: torch cannot use this job's GPU. Install a torch for its driver, or add --job.gpus 0"
 # For each of our options, those of the user's that Slurm refuses beside it, or that say the same thing.
-REPLACED_BY = {
-    "mem": "mem(-per-.*)?=",
-    "gpus_per_node": "gpus(-per-.*)?=|gres=.*gpu|tres-per-task=.*gpu",
-    "cpus_per_task": "cpus-per-(task|gpu)=|tres-per-task=.*cpu",
-    "requeue": "no-requeue",
-}
+REPLACED_BY = dict(mem="mem(-per-.*)?=", gpus_per_node="gpus(-per-.*)?=|gres=.*gpu|tres-per-task=.*gpu")
+REPLACED_BY |= dict(cpus_per_task="cpus-per-(task|gpu)=|tres-per-task=.*cpu", requeue="no-requeue")
 
 
 class Resources(NamedTuple):
@@ -49,9 +46,7 @@ class Resources(NamedTuple):
         for option in [*self.sbatch, f"partition={self.partition}"]:
             plain = re.fullmatch(r"[a-z][a-z_-]*(=.+)?", option)
             require(plain, f"{option!r} is no option of sbatch. Write NAME=VALUE or NAME, on one line")
-            require(
-                not re.match("(job.name|array|signal|output)=", option), f"the sweep itself sets {option}"
-            )
+            require(not re.match("(job.name|array|signal|output)=", option), f"the sweep sets {option}")
 
     def options(self) -> dict[str, Any]:
         """For sbatch, spelt as submitit wants them."""
@@ -68,19 +63,14 @@ class Resources(NamedTuple):
 class Task(submitit.helpers.Checkpointable):
     """What runs on a node: the script, requeued when its time is up."""
 
-    def __call__(self, job: Job, needs_gpu: bool) -> None:
+    def __call__(self, job: Job, gpu: bool) -> None:
         number, checkpoint = submitit.JobEnvironment().job_id, job.folder / "checkpoint.pt"
-        start = (
-            f"Slurm starts job {number} from checkpoint {checkpoint.exists() and checkpoint.stat().st_mtime}"
-        )
-        job.note(start)
-        if job.log.read_bytes().count(f"{start}\n".encode()) > 2:
-            fail(
-                job,
-                "requeued twice with no new checkpoint. Raise --job.minutes, or lower --checkpoint-seconds",
-            )
-        if needs_gpu and "--no-cuda" not in job.command and not import_module("torch").cuda.is_available():
-            fail(job, "torch cannot use this job's GPU. Install a torch for its driver, or add --job.gpus 0")
+        job.note(start := f"Job {number}, checkpoint {checkpoint.exists() and checkpoint.stat().st_mtime}")
+        stuck = job.log.read_bytes().count(f"{start}\n".encode()) > 2
+        blind = gpu and "--no-cuda" not in job.command and not import_module("torch").cuda.is_available()
+        if stuck or blind:
+            job.note(STUCK if stuck else BLIND)
+            sys.exit(job.last_words())
 
         def stop(*_: object) -> None:
             script.kill()
@@ -98,12 +88,7 @@ class Task(submitit.helpers.Checkpointable):
             sys.exit(f"The script ended with status {status}. Its log: {job.log}")
 
 
-def fail(job: Job, cause: str) -> None:
-    job.note(f"error: {cause}")
-    sys.exit(cause)
-
-
-def run_on_slurm(jobs: Sequence[Job], resources: Resources, limit: int | None, folder: Path) -> Endings:
+def run_on_slurm(jobs: list[Job], resources: Resources, limit: int | None, folder: Path) -> Endings:
     """Submit the runs that are not in the queue from an earlier sweep, and wait for all."""
     queued = queue()
     ids = {job: (job.folder / ID_FILE).read_text().strip() for job in jobs if (job.folder / ID_FILE).exists()}
@@ -111,24 +96,19 @@ def run_on_slurm(jobs: Sequence[Job], resources: Resources, limit: int | None, f
     new = [job for job in jobs if job not in ids]
     try:
         ids |= submit(new, resources, limit, folder) if new else {}
-        tqdm.write(
-            f"Runs submitted: {len(new)}. Already in Slurm's queue: {len(jobs) - len(new)}", sys.stderr
-        )
+        tqdm.write(f"Submitted: {len(new)}. Already in Slurm's queue: {len(jobs) - len(new)}", sys.stderr)
         while ids:
             time.sleep(10)
-            try:
+            with suppress(RunError):  # a busy controller is no failed run
                 queued = queue()
-            except RunError as error:  # a busy controller is no failed run
-                tqdm.write(f"{error}\nTrying again.", sys.stderr)
-                continue
-            for job in [job for job in ids if ids[job] not in queued]:
-                yield job, f"Slurm's log: {folder / f'{ids.pop(job)}_0_log.out'}"
+                for job in [job for job in ids if ids[job] not in queued]:
+                    yield job, f"Slurm's log: {folder / f'{ids.pop(job)}_0_log.out'}"
     except KeyboardInterrupt:
         slurm("scancel", *ids.values())
         raise
 
 
-def submit(jobs: Sequence[Job], resources: Resources, limit: int | None, folder: Path) -> dict[Job, str]:
+def submit(jobs: list[Job], resources: Resources, limit: int | None, folder: Path) -> dict[Job, str]:
     """Returns each run's job id. `folder` is for submitit's files and Slurm's logs."""
     executor = submitit.SlurmExecutor(plain_path(folder), max_num_timeout=sys.maxsize)
     options, tools = resources.options(), Path(__file__).resolve().parents[2]
