@@ -246,7 +246,7 @@ class Replay(nn.Module):
         self.actions[self.slot].fill_(action)  # unlike an assignment, this does not wait for a GPU
         self.waiting.append(reward)
         self.add_frame(next_obs, age=self.ages[self.slot] + 1)
-        self.finish_steps(keep=0 if terminal else self.n_step - 1, terminal=terminal)
+        self.finish_steps(0 if terminal else self.n_step - 1, terminal)
 
     def finish_steps(self, keep: int, terminal: bool) -> None:
         """Give all waiting steps but the last `keep` their n-step return, and the highest priority so far."""
@@ -258,7 +258,7 @@ class Replay(nn.Module):
             self.priorities[slot] = self.max_priority
             self.waiting.pop(0)
 
-    def add_frame(self, obs: Tensor, age: Tensor | int) -> None:
+    def add_frame(self, obs: Tensor, age: Any) -> None:
         self.slot = (self.slot + 1) % self.capacity
         self.frames[self.slot] = obs.chunk(STACK)[-1]
         self.ages[self.slot].fill_(age)
@@ -476,7 +476,7 @@ def train(args: Args) -> float:
             obs = torch.as_tensor(next_obs, device=device)
             rewards.append(reward)
             reward = float(np.sign(reward) if game else reward)  # Atari's protocol clips them for learning
-            replay.add(action, reward, obs, terminated or (game and info["lives"] < lives))
+            replay.add(action, reward, obs, terminal=terminated or (game and info["lives"] < lives))
             run.bar.update()
             if done := terminated or truncated:
                 run.log_episode(step, sum(rewards), len(rewards))

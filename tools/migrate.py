@@ -17,7 +17,7 @@ from adat_rqdia.scripts import SCRIPTS, load_script
 
 FILES = ("checkpoint.pt", "model.pt", "result.json", "settings.json")
 RELEASED = ("ebcca2aa", "2d7479d3", "15b05939", "065fb114")  # the code of the four scripts of format 2
-PRESENT = ("8febef7f", "6803be99", "21ac206c", "ee697da0")  # and of this release, unedited
+PRESENT = ("412798aa", "41c85f67", "21ac206c", "ee697da0")  # and of this release, unedited
 
 
 class Args(NamedTuple):
