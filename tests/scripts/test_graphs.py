@@ -277,3 +277,16 @@ def test_the_simulator_steps_before_the_host_waits_for_the_update(script, update
         train(script, "run", total_timesteps=8, eval_frequency=99)
     pairs = [(one, other) for one, other in itertools.pairwise(events) if one[0] == "update"]
     assert len(pairs) > 3 and all(other == ("step", one[1]) for one, other in pairs)
+
+
+def test_a_step_of_ppo_waits_for_its_frames_actions_rewards_and_ends(train, monkeypatch):
+    waits, step = [], gym.vector.SyncVectorEnv.step
+
+    def counting(*arguments):
+        waits.append(stand_in_gpu.counts["host to device"] + stand_in_gpu.counts["device to host"])
+        return step(*arguments)
+
+    monkeypatch.setattr(gym.vector.SyncVectorEnv, "step", counting)
+    with stand_in_gpu.stand_in_gpu():
+        train(ppo, "run", total_timesteps=8)
+    assert np.diff(waits[:4]).tolist() == [4, 4, 4]
