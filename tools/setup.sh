@@ -40,7 +40,7 @@ fi
 
 wanted=$(cat requirements.txt pyproject.toml | cksum)
 if [ "$(cat .venv/installed 2>/dev/null)" != "$wanted" ]; then
-  echo "Installing requirements.txt, pytest and xdist, hypothesis, optuna, wandb, ruff and mypy into $PWD/.venv (up to 7 GB, most of it torch)"
+  echo "Installing requirements.txt, pytest and xdist, hypothesis, optuna, wandb, pygame, ruff and mypy into $PWD/.venv (up to 7 GB, most of it torch)"
   .venv/bin/python -m pip --version >/dev/null 2>&1 || "$python" -m venv .venv
   .venv/bin/python -m pip install --editable '.[dev]'
   .venv/bin/python -m pip install --quiet --no-deps dm-control  # needed from Python 3.13 on: see requirements.txt

@@ -55,8 +55,9 @@ class StillFrame(gym.Env):
         spaces: Any = {PROCGEN: ((6, 64, 64), discrete(15)), CONTROL: ((9, 84, 84), box(-1, 1, (6,)))}
         shape, self.action_space = spaces.get(script, ((4, 84, 84), discrete(9)))
         self.observation_space = box(0, 255, shape, np.uint8)
-        frame = self.observation_space.sample()
-        self.reset, self.step = lambda **_: (frame, {}), lambda _: (frame, 0.0, False, False, {})  # type: ignore
+        frame, info = self.observation_space.sample(), {"lives": 0}
+        self.reset = lambda **_: (frame, info)  # type: ignore
+        self.step = lambda _: (frame, 0.0, False, False, info)  # type: ignore
 
 
 def time_training(path: str, settings: dict[str, Any], threads: int, no_simulator: bool, pipe: Any) -> None:
