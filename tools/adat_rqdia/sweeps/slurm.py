@@ -74,6 +74,7 @@ class Task(submitit.helpers.Checkpointable):
 
         def stop(*_: object) -> None:
             script.kill()
+            time.sleep(3)  # until Slurm has finished signalling, the job's state says nothing
             if queue().get(number) == "RUNNING":  # only warned, of its time limit or of pre-emption
                 requeue(signal.SIGUSR2, None)
             sys.exit("Stopped by Slurm")
