@@ -2,23 +2,27 @@
 
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 import pandas as pd
+from scipy.stats import bootstrap
 
 RESULTS = Path(__file__).resolve().parent
 sys.path.insert(0, str(RESULTS.parent / "tools"))
 
 from adat_rqdia.reports import figures, rows, runs, stats  # noqa: E402
 from adat_rqdia.reports.benchmarks import ATARI, DMC, PROCGEN  # noqa: E402
-from adat_rqdia.reports.text import listed, number, spread, table  # noqa: E402
+from adat_rqdia.reports.text import interval, listed, number, spread, table  # noqa: E402
 
 PAGE = RESULTS.parent / "docs/results/report.md"
 ATARI_SOURCES = {"DER": "DER, 20-step", "DER+rQdia": "DER+rQdia, mean return", "ADAT+": "ADAT+"}
 ATARI_SOURCES |= {"ADAT": "ADAT", "CURL": "CURL, best evaluation"}
 DMC_SOURCES = {"DrQ": "DrQ, curves", "DrQ+rQdia": "DrQ+rQdia, control steps"}
+AVERAGES: dict[str, Callable] = {"Mean": np.mean, "Median": np.median}
 Curves = dict[tuple[str, str, str], pd.DataFrame]
 
 
@@ -57,6 +61,16 @@ def agents(own: pd.DataFrame) -> pd.DataFrame:
     return scores.assign(agent=scores.run.map(agent), code=scores.run.map(own.code))
 
 
+def lead(scores: list[float], baseline: list[float], average: Callable) -> str:
+    """The difference of two averages over games. Its 95% interval resamples the games, for both alike."""
+
+    def difference(x: Any, y: Any, axis: int = -1) -> Any:
+        return average(x, axis) - average(y, axis)
+
+    found = bootstrap((scores, baseline), difference, paired=True, method="percentile", rng=0)
+    return interval(difference(scores, baseline), *found.confidence_interval)
+
+
 def atari(own: pd.DataFrame) -> tuple[pd.DataFrame, Curves]:
     scores = runs.scores_of(own).rename(columns={"title": "agent"})
     last, curves = scores[scores.step == scores.steps], curves_of(scores)
@@ -76,6 +90,10 @@ def atari(own: pd.DataFrame) -> tuple[pd.DataFrame, Curves]:
         for name, values in normalised.items():
             for metric, estimate in stats.aggregates(values).head(2).iterrows():
                 cells[name][f"Human-normalised {metric}, {len(shared)} games"] = number(estimate.value)
+    means = last.groupby(["env", "agent"]).normalised.mean().unstack().loc[shared]
+    for agent in means.drop(columns="DER"):
+        for metric, average in AVERAGES.items():
+            cells[agent][f"{metric}, less DER's"] = lead(list(means[agent]), list(means["DER"]), average)
     return pd.DataFrame(cells).reset_index(names="Game"), curves
 
 

@@ -1,6 +1,8 @@
 """docs/results/report.md against the runs in results/."""
 
 import json
+import random
+import re
 import runpy
 import shutil
 from collections import defaultdict
@@ -57,11 +59,27 @@ def test_the_tables_are_those_that_refreshing_makes(sections):
 
 @pytest.mark.parametrize("method", ["DER", "DER+rQdia", "ADAT+"])
 def test_the_atari_table_has_each_games_mean_and_their_aggregates(method):
-    *games, mean_line, median_line = lines_of(section("Atari"))
+    *games, mean_line, median_line, _, _ = lines_of(section("Atari"))
     means = atari_means(method)
     assert means == {line["Game"]: shown(line[method]) for line in games if line[method] != "–"}
     normalised = [ATARI.normalise(x["Game"], means[x["Game"]]) for x in games if "–" not in x.values()]
     assert (fmean(normalised), median(normalised)) == (shown(mean_line[method]), shown(median_line[method]))
+
+
+@pytest.mark.parametrize("method", ["DER+rQdia", "ADAT+"])
+@pytest.mark.parametrize(("average", "line"), [(fmean, -2), (median, -1)])
+def test_a_lead_over_der_has_the_interval_of_resampled_games(method, average, line):
+    lines, ours, der = lines_of(section("Atari")), atari_means(method), atari_means("DER")
+    games, rng = [x["Game"] for x in lines[:-4] if "–" not in x.values()], random.Random(0)
+
+    def lead(games):
+        x, y = (average([ATARI.normalise(env, means[env]) for env in games]) for means in (ours, der))
+        return x - y
+
+    leads = sorted(lead(rng.choices(games, k=len(games))) for _ in range(4000))
+    value, *ends = map(float, re.findall(r"-?[\d.]+", lines[line][method]))
+    assert value == pytest.approx(lead(games), rel=0.005)
+    assert ends == pytest.approx([leads[100], leads[-100]], abs=0.08 * (leads[-100] - leads[100]))
 
 
 @pytest.mark.parametrize(("method", "claim"), [("DER+rQdia", "it has {:.2f},"), ("DER", "and DER {:.2f}.")])
