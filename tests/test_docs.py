@@ -1,13 +1,15 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 
 from adat_rqdia.scripts import load_script
-from helpers import CATCH, ROOT, adat, der, logged
+from helpers import CATCH, ROOT, adat, der, learner, logged, ppo
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 
@@ -45,6 +47,18 @@ def test_the_edit_applies_and_its_loss_is_logged(tmp_path):
         idea.Args(**CATCH | dict(total_timesteps=100, learning_starts=99), q_penalty=1, run_dir=tmp_path)
     )
     assert logged(tmp_path)["losses/q_penalty"][0][1] > 0
+
+
+@pytest.mark.skipif(not shutil.which("patch"), reason="needs patch")
+def test_the_patch_gives_adat_an_adam_of_its_own(tmp_path):
+    command = ["patch", "-o", tmp_path / "own_adam.py", ppo.__file__, ROOT / "results/own_adam.patch"]
+    subprocess.run(command, check=True)
+    patched, (_, rollout) = load_script(tmp_path / "own_adam.py"), learner(ppo)
+    agent = patched.Agent(patched.Args(), (6, 64, 64), 15, torch.device("cpu"))
+    agent.update(rollout, torch.arange(16))
+    weights = [agent.policy.weight, agent.encoder.norm.weight, agent.contrast.W]
+    assert [weight in agent.optimizer.state for weight in weights] == [True, True, False]
+    assert [weight in agent.adat_optimizer.state for weight in weights] == [False, True, True]
 
 
 def test_adats_diagnostic():

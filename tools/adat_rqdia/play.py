@@ -41,7 +41,7 @@ def procgen_picture(envs: Any) -> np.ndarray:
 
 
 RAINBOW = Kind(rainbow_value, lambda env: env.ale.getScreenRGB(), lambda n, a: torch.randint(a, [n]), 84)
-PPO = Kind(lambda agent, obs: agent.value(obs), procgen_picture, lambda n, a: torch.randint(a, [1, n]), 64)
+PPO = Kind(lambda agent, obs: agent.act(obs)[2], procgen_picture, lambda n, a: torch.randint(a, [1, n]), 64)
 DRQ = Kind(control_value, lambda e: e.render(height=256, width=256), lambda *n: 2 * torch.rand(n) - 1, 74)
 KINDS = {"adat_rainbow": RAINBOW, "rqdia_der_atari": RAINBOW, PROCGEN: PPO, CONTROL: DRQ}
 
