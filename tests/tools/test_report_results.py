@@ -84,7 +84,8 @@ def test_a_lead_over_der_has_the_interval_of_resampled_games(method, average, li
 
 @pytest.mark.parametrize(("method", "claim"), [("DER+rQdia", "it has {:.2f},"), ("DER", "and DER {:.2f}.")])
 def test_the_remark_on_boxing_holds(method, claim):
-    others = [ATARI.normalise(env, mean) for env, mean in atari_means(method).items() if env != "boxing"]
+    games = [x["Game"] for x in lines_of(section("Atari")) if "–" not in x.values() and x["Game"] != "boxing"]
+    others = [ATARI.normalise(env, atari_means(method)[env]) for env in games]
     assert claim.format(fmean(others)) in " ".join(section("Atari").split())
 
 
