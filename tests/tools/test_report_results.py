@@ -76,10 +76,12 @@ def test_a_lead_over_der_has_the_interval_of_resampled_games(method, average, li
         x, y = (average([ATARI.normalise(env, means[env]) for env in games]) for means in (ours, der))
         return x - y
 
-    leads = sorted(lead(rng.choices(games, k=len(games))) for _ in range(4000))
-    value, *ends = map(float, re.findall(r"-?[\d.]+", lines[line][method]))
+    leads = sorted(lead(rng.choices(games, k=len(games))) for _ in range(10_000))
+    value, low, high = map(float, re.findall(r"-?[\d.]+", lines[line][method]))
     assert value == pytest.approx(lead(games), rel=0.005)
-    assert ends == pytest.approx([leads[100], leads[-100]], abs=0.08 * (leads[-100] - leads[100]))
+    # A median's resamples leave gaps, so an end is checked by its rank: 2.5% +- 0.75%, give or take rounding.
+    assert leads[175] - 0.001 <= low <= leads[325] + 0.001
+    assert leads[-325] - 0.001 <= high <= leads[-175] + 0.001
 
 
 @pytest.mark.parametrize(("method", "claim"), [("DER+rQdia", "it has {:.2f},"), ("DER", "and DER {:.2f}.")])
